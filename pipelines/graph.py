@@ -1,0 +1,17 @@
+"""The audit as a Beam graph. A backfill is the same graph with few archives, or none, to read."""
+
+import apache_beam as beam
+
+from receipt_audit.engine.job import Job
+from receipt_audit.engine.stages import STAGES
+from receipt_audit.transforms.stages import RunStage, VerifyArchives
+
+
+def build(pipeline: beam.Pipeline, job: Job, reading_tasks: int) -> None:
+    tickets = (
+        pipeline
+        | "Verify archives" >> VerifyArchives(job, reading_tasks)
+        | "Gather" >> RunStage(job)
+    )
+    for number, stage in enumerate(STAGES):
+        tickets |= stage.label >> RunStage(job, number)

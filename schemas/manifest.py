@@ -1,0 +1,68 @@
+"""The manifest of a run, and the name and version of the verifier that writes it."""
+
+from datetime import datetime
+from typing import Literal
+
+import msgspec
+
+NAME = "receipt-audit"
+VERSION = "0.1.0"
+#: Of the output folder: manifests, tables and facts.
+FORMAT_VERSION = 1
+
+#: Counts by subject, then by value, as in `counts["integrity"]["valid"]`.
+Counts = dict[str, dict[str, int]]
+
+
+class Verifier(msgspec.Struct, frozen=True):
+    name: str = NAME
+    version: str = VERSION
+
+
+class FactsPart(msgspec.Struct, frozen=True):
+    """A file of facts, named by its SHA-256. Runs share these."""
+
+    rows: int
+    #: Its size in memory, from which the number of buckets follows.
+    memory: int
+    kinds: tuple[str, ...]
+
+
+class KeyEntry(msgspec.Struct, frozen=True):
+    issuer: str
+    key_id: str
+    algorithm: str
+    sha256: str
+    effective_at: datetime | None
+    retired_at: datetime | None
+    revoked_at: datetime | None
+    compromised_at: datetime | None
+    status: str
+
+
+class Predecessor(msgspec.Struct, frozen=True):
+    run_id: str
+    sha256: str
+
+
+class Manifest(msgspec.Struct, frozen=True, kw_only=True):
+    format_version: int = FORMAT_VERSION
+    run_id: str
+    command: Literal["run", "backfill"]
+    verifier: Verifier = Verifier()
+    #: When the archives had been read: the time of the judgement and of every first sighting.
+    time: datetime
+    first_run_time: datetime
+    network_mode: str
+    inputs: list[str]
+    receipt_at: str | None
+    policy_sha256: str
+    #: The SHA-256 of each policy, key and witness file, by address.
+    trust_files: dict[str, str]
+    witness_sha256: list[str]
+    keys: list[KeyEntry]
+    counts: Counts
+    #: The SHA-256 of every file of the run, by its path in the run's folder.
+    parts: dict[str, str]
+    facts: dict[str, FactsPart]
+    previous: Predecessor | None

@@ -1,0 +1,63 @@
+"""The Parquet tables of a run. `docs/tables.md` explains each column."""
+
+import pyarrow as pa
+
+TEXT, COUNT, FLAG = pa.string(), pa.int64(), pa.bool_()
+TIME = pa.timestamp("us", tz="UTC")
+TEXTS = pa.list_(TEXT)
+
+
+def layout(**columns: pa.DataType) -> pa.Schema:
+    return pa.schema(list(columns.items()))
+
+
+RECEIPTS = layout(
+    record_id=TEXT, archive=TEXT, member=TEXT, position=COUNT, slot=COUNT,
+    receipt_id=TEXT, profile=TEXT, issuer=TEXT, declared_issuer=TEXT, key_id=TEXT, algorithm=TEXT,
+    signed_at=TIME, time_source=TEXT, record_sha256=TEXT, signed_sha256=TEXT, first_seen_at=TIME,
+    integrity=TEXT, reason=TEXT, native_verdict=TEXT,
+    binding=TEXT, authority=TEXT, anchor=TEXT, outcome=TEXT,
+    unresolved_evidence=TEXTS, limits=TEXTS, verdict=TEXT, validation_scope=TEXT,
+    agent=TEXT, tool=TEXT, amount=TEXT, asset=TEXT,
+    event_id=TEXT, mandate_id=TEXT, output_hash=TEXT, anchor_root=TEXT, anchor_tx=TEXT, anchored_at=TIME,
+)  # fmt: skip
+FINDINGS = layout(
+    record_id=TEXT, receipt_id=TEXT, claim=TEXT, check=TEXT, result=TEXT, code=TEXT,
+    detail=TEXT, field=TEXT, rule=TEXT,
+)  # fmt: skip
+EVIDENCE = layout(
+    record_id=TEXT, archive=TEXT, member=TEXT, position=COUNT, slot=COUNT,
+    kind=TEXT, status=TEXT, reason=TEXT, receipt_id=TEXT, source_id=TEXT, event_id=TEXT,
+    issuer=TEXT, key_id=TEXT, record_sha256=TEXT, signed_sha256=TEXT, first_seen_at=TIME,
+    steps=TEXTS,
+)  # fmt: skip
+ARCHIVES = layout(
+    archive=TEXT, sha256=TEXT, bytes=COUNT, records=COUNT, status=TEXT, detail=TEXT,
+    receipts=COUNT, evidence=COUNT, state=TEXT,
+)  # fmt: skip
+CHANGES = layout(
+    receipt_id=TEXT, change=TEXT, before=TEXT, after=TEXT,
+    profile=TEXT, archive=TEXT, key_id=TEXT, reason=TEXT, rule=TEXT, since=TIME,
+)  # fmt: skip
+EXCEPTIONS = layout(
+    record_id=TEXT, receipt_id=TEXT, profile=TEXT, key_id=TEXT, archive=TEXT, signed_at=TIME, subject=TEXT,
+    claim=TEXT, result=TEXT, code=TEXT, detail=TEXT,
+    new=FLAG, first_reported_at=TIME, waiver=TEXT, waived_until=TIME,
+)  # fmt: skip
+HISTORY = layout(
+    profile=TEXT, receipt_id=TEXT, signed_sha256=TEXT, signed_at=TIME,
+    state=TEXT, since=TIME, owed=FLAG, sound=FLAG, integrity=TEXT, anchoring=pa.int8(), archive=TEXT,
+    first_seen_at=TIME, key_sha256=TEXT, appeared_at=TIME, unverified_record=TEXT,
+)  # fmt: skip
+WITNESSES = layout(witness=TEXT, subject=TEXT, time=TIME, tx_hash=TEXT, text=TEXT)
+
+TABLES = {
+    "receipts": RECEIPTS,
+    "findings": FINDINGS,
+    "evidence": EVIDENCE,
+    "archives": ARCHIVES,
+    "changes": CHANGES,
+    "exceptions": EXCEPTIONS,
+    "history": HISTORY,
+    "witnesses": WITNESSES,
+}

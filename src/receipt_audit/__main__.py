@@ -1,0 +1,3 @@
+from receipt_audit.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""Questions about a published run, answered by DuckDB over its tables."""

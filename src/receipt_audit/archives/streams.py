@@ -1,0 +1,157 @@
+"""Streams of bytes: the stored file, and the forward-only content that comes out of it."""
+
+import hashlib
+import io
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from receipt_audit.core import limits
+from receipt_audit.storage import files
+
+CHUNK = 256 * 1024
+
+
+class DamageError(Exception):
+    """The archive is cut off, corrupt or past a limit. What came before still counts."""
+
+
+class Source(io.RawIOBase):
+    """A stored file. Its errors are `StorageError`s, which no codec mistakes for damage."""
+
+    def __init__(self, address: str, size: int, *, hashed: bool) -> None:
+        self.address, self.size = address, size
+        self.chunk_bytes = 8 * limits.MIB if files.is_remote(address) else CHUNK
+        self._file = files.open_input(address)
+        self._position = self._hashed_to = 0
+        self._digest = hashlib.sha256() if hashed else None
+
+    def read(self, size: int | None = -1) -> bytes:
+        left = self.size - self._position
+        size = left if size is None or size < 0 else min(size, left)
+        if size <= 0:
+            return b""
+        with files.translated("read", self.address):
+            data = self._file.read(size)
+        if self._digest and self._position <= self._hashed_to < self._position + len(data):
+            self._digest.update(memoryview(data)[self._hashed_to - self._position :])
+            self._hashed_to = self._position + len(data)
+        self._position += len(data)
+        return data
+
+    def readinto(self, buffer: Any) -> int:
+        data = self.read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        position = offset + (0, self._position, self.size)[whence]
+        if position < 0:
+            raise OSError("seek before the start of the file")
+        with files.translated("read", self.address):
+            self._file.seek(min(position, self.size))
+        self._position = position
+        return position
+
+    def tell(self) -> int:
+        return self._position
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def close(self) -> None:
+        if hasattr(self, "_file"):
+            self._file.close()
+        super().close()
+
+    def chunks(self) -> Iterator[bytes]:
+        while chunk := self.read(self.chunk_bytes):
+            yield chunk
+
+    def sha256(self) -> str | None:
+        """Hash what the parsers did not read in order, and return the whole file's digest."""
+        if self._digest is None:
+            return None
+        if self._hashed_to < self.size:
+            self.seek(self._hashed_to)
+            for _ in self.chunks():
+                pass
+        return self._digest.hexdigest()
+
+
+class Budget:
+    """How far one archive may expand, in proportion to its stored size."""
+
+    def __init__(self, stored_bytes: int) -> None:
+        self._bytes = limits.EXPANSION_BYTES + limits.EXPANSION_RATIO * stored_bytes
+        self._lines = limits.EXPANSION_LINES + stored_bytes
+
+    def spend(self, *, size: int = 0, lines: int = 0) -> None:
+        self._bytes -= size
+        self._lines -= lines
+        if self._bytes < 0:
+            raise DamageError(
+                f"it expands past the limit of 64 MiB plus {limits.EXPANSION_RATIO} times its size"
+            )
+        if self._lines < 0:
+            raise DamageError(
+                f"it has more lines than the limit of {limits.EXPANSION_LINES:,} plus one for each stored byte"
+            )
+
+
+class Stream:
+    """Forward-only content, with as much of a file's interface as the codecs and tar use."""
+
+    def __init__(self, chunks: Iterable[bytes]) -> None:
+        self._chunks = iter(chunks)
+        self._buffer, self._offset, self._position = b"", 0, 0
+        self._deferred: Exception | None = None
+
+    def head(self) -> bytes:
+        """Look at the first bytes. An error among them waits until they have been read."""
+        parts, size = [self._buffer], len(self._buffer)
+        try:
+            while size < CHUNK and self._deferred is None and (chunk := self._next()):
+                parts.append(chunk)
+                size += len(chunk)
+        except Exception as error:
+            self._deferred = error
+        self._buffer = b"".join(filter(None, parts))
+        return self._buffer[:CHUNK]
+
+    def raise_deferred(self) -> None:
+        if self._deferred is not None:
+            raise self._deferred
+
+    def take(self, size: float = float("inf")) -> Iterator[bytes]:
+        """Yield the next bytes in chunks, up to `size` or the end."""
+        while size > 0:
+            if self._offset == len(self._buffer):
+                self._buffer, self._offset = self._next(), 0
+                if not self._buffer:
+                    return
+            chunk = self._buffer[self._offset : self._offset + int(min(size, CHUNK))]
+            self._offset += len(chunk)
+            self._position += len(chunk)
+            size -= len(chunk)
+            yield chunk
+
+    def read(self, size: int) -> bytes:
+        if size > limits.RECORD_BYTES:  # Only a forged tar header asks for this much at once.
+            raise DamageError("a header is larger than 16 MiB")
+        return b"".join(self.take(size))
+
+    def seek(self, position: int) -> None:
+        if position < self._position:
+            raise DamageError("a header points backwards")
+        for _ in self.take(position - self._position):
+            pass
+
+    def tell(self) -> int:
+        return self._position
+
+    def _next(self) -> bytes:
+        self.raise_deferred()
+        return next(self._chunks, b"")

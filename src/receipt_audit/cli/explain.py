@@ -1,0 +1,112 @@
+"""`receipt-audit explain`."""
+
+from difflib import get_close_matches
+from typing import Any
+
+import click
+
+from receipt_audit.cli import options
+from receipt_audit.cli.terminal import heading, print_json, print_table, say
+from receipt_audit.core.profiles import PROFILES
+from receipt_audit.errors import UsageError
+from receipt_audit.schemas.codes import Code
+from receipt_audit.schemas.findings import CLAIMS
+from receipt_audit.storage import files, runs
+
+_FACTS = (
+    "issuer",
+    "key_id",
+    "signed_at",
+    "time_source",
+    "first_seen_at",
+    "anchored_at",
+    "native_verdict",
+    "verdict",
+    "signed_sha256",
+)
+
+
+@click.command("explain")
+@click.argument("subject", metavar="CODE | DIR")
+@click.argument("receipt_id", required=False)
+@options.run_id
+@options.as_json
+def command(subject: str, receipt_id: str | None, run_id: str | None, as_json: bool) -> None:
+    """Explain a finding code, or one receipt's findings and history.
+
+    RECEIPT_ID may also be a record_id, as a record that is no receipt has no other.
+    """
+    if receipt_id is None:
+        _explain_code(subject, as_json=as_json)
+        return
+    from receipt_audit.analysis.database import connect
+    from receipt_audit.analysis.story import story
+
+    run = runs.open_run(files.absolute(subject), run_id)
+    with connect(run) as database:
+        told = story(database, run, receipt_id)
+    if not (told["receipts"] or told["versions"] or told["evidence"]):
+        raise UsageError(f"run {run.id} knows of no receipt {receipt_id}")
+    if as_json:
+        print_json(told)
+        return
+    for row in told["receipts"]:
+        _print_receipt(row)
+    if not told["receipts"]:
+        say(f"{receipt_id} is not among the receipts of run {run.id}.")
+    for piece in told["evidence"]:
+        del piece["exceptions"], piece["record_id"]
+        piece["findings"] = " ".join(finding["detail"] for finding in piece["findings"]) or None
+    for title, name in (("Evidence", "evidence"), ("History", "versions"), ("Changes", "changes")):
+        if rows := told[name]:
+            heading(title)
+            print_table(list(rows[0]), (list(row.values()) for row in rows))
+
+
+def _explain_code(name: str, *, as_json: bool) -> None:
+    if (code := Code.__members__.get(name.upper())) is None:
+        similar = get_close_matches(name.upper(), list(Code.__members__))
+        hint = (
+            f"did you mean {' or '.join(similar)}?"
+            if similar
+            else "for a receipt, give DIR RECEIPT_ID"
+        )
+        raise UsageError(f"there is no code {name}; {hint}")
+    meaning = code.value
+    if as_json:
+        print_json(
+            {
+                "code": code.name,
+                "result": meaning.result,
+                "explanation": meaning.explanation,
+                "advice": meaning.advice,
+            }
+        )
+        return
+    say(f"{code.name} ({meaning.result})")
+    say(meaning.explanation)
+    if meaning.advice:
+        say(f"What to do: {meaning.advice}")
+    if meaning.quiet:
+        say("It does not change the exit code.")
+
+
+def _print_receipt(row: dict[str, Any]) -> None:
+    place = ", ".join(filter(None, (row["archive"], row["member"], f"position {row['position']}")))
+    heading(f"{row['profile'] or 'record'} {row['receipt_id'] or row['record_id']} ({place})")
+    say("  " + ", ".join(f"{claim} {row[claim]}" for claim in CLAIMS if row[claim]))
+    print_table(("", ""), ((name, row[name]) for name in _FACTS if row[name] is not None))
+    say()
+    names = ("claim", "result", "code", "detail", "rule")
+    print_table(names, ([finding[name] for name in names] for finding in row["findings"]))
+    for exception in row["exceptions"]:
+        waiver = (
+            f"Waived until {exception['waived_until']:%Y-%m-%d}: {exception['waiver']}"
+            if exception["waiver"]
+            else None
+        )
+        since = f"reported since {exception['first_reported_at']:%Y-%m-%d}"
+        say(f"  {exception['code']}, {since}. {waiver or Code[exception['code']].value.advice}")
+    caveats = [PROFILES[row["profile"]].caveat] if row["profile"] in PROFILES else []
+    for limit in (*row["limits"], *caveats):
+        say(f"  Limit: {limit}")

@@ -1,0 +1,75 @@
+"""Options that several commands share."""
+
+from collections.abc import Callable
+from typing import Any, get_args
+
+import click
+
+from receipt_audit.api import FailOn
+from receipt_audit.storage import files
+
+_BEAM_OPTIONS = "beam_options"
+
+
+def _address(_context: click.Context, _parameter: click.Parameter, value: str | None) -> str | None:
+    return None if value is None else files.absolute(value)
+
+
+def trust(
+    *,
+    required: bool = True,
+    text: str = "A trust policy, or an issuer's key document. May be repeated.",
+) -> Callable[[Any], Any]:
+    return click.option(
+        "--trust", "trust_files", metavar="FILE", multiple=True, required=required, help=text
+    )
+
+
+def address(name: str, parameter: str, metavar: str, text: str) -> Callable[[Any], Any]:
+    return click.option(
+        name, parameter, metavar=metavar, required=True, callback=_address, help=text
+    )
+
+
+folder = click.argument("out", metavar="DIR", callback=_address)
+out = address("--out", "out", "DIR", "The folder that holds the runs: local, s3:// or gs://.")
+as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON and nothing else.")
+run_id = click.option("--run", "run_id", metavar="ID", help="Use this run instead of the latest.")
+workers = click.option(
+    "--workers",
+    type=click.IntRange(1, 4096),
+    metavar="N",
+    help="Worker processes. [default: one for each core]",
+)
+receipt_at = click.option(
+    "--receipt-at",
+    metavar="POINTER",
+    help="The JSON pointer to the member or column that holds the receipt in a database export.",
+)
+suites = click.option(
+    "--suite",
+    "suite_files",
+    metavar="FILE",
+    multiple=True,
+    help="A Great Expectations suite of your own, beside the built-in one. May be repeated.",
+)
+fail_on = click.option(
+    "--fail-on",
+    type=click.Choice(get_args(FailOn)),
+    default="unknown",
+    show_default=True,
+    help="What gives exit 3 or 4: failures and unknowns, failures only, only what is new since the last run, or nothing.",
+)
+
+
+class WithBeamOptions(click.Command):
+    """Hands all that follows `--` to the command as `beam_options`."""
+
+    def parse_args(self, context: click.Context, arguments: list[str]) -> list[str]:
+        split = arguments.index("--") if "--" in arguments else len(arguments)
+        rest = super().parse_args(context, arguments[:split])
+        context.params[_BEAM_OPTIONS] = arguments[split + 1 :]
+        return rest
+
+    def collect_usage_pieces(self, context: click.Context) -> list[str]:
+        return [*super().collect_usage_pieces(context), "[-- BEAM OPTIONS]"]

@@ -1,0 +1,58 @@
+"""`receipt-audit query`."""
+
+import math
+import sys
+from itertools import chain, islice
+from typing import Any
+
+import click
+
+from receipt_audit.analysis.consistency import VIEWS, create_views
+from receipt_audit.analysis.database import connect
+from receipt_audit.analysis.spreadsheet import write_csv
+from receipt_audit.cli import options
+from receipt_audit.cli.terminal import print_json, print_table, warn
+from receipt_audit.storage import runs
+
+_TABLE_ROWS = 1000
+
+
+@click.command("query")
+@options.folder
+@click.argument("sql", metavar='"SQL"')
+@options.run_id
+@click.option(
+    "--format",
+    "form",
+    type=click.Choice(["table", "csv", "json"]),
+    default="table",
+    show_default=True,
+    help="JSON is one object a line.",
+)
+@options.as_json
+def command(out: str, sql: str, run_id: str | None, form: str, as_json: bool) -> None:
+    """Run a DuckDB query over the tables of a run.
+
+    The tables are receipts, findings, evidence, archives, changes, exceptions, history and witnesses.
+    """
+    with connect(runs.open_run(out, run_id), users_sql=True) as database:
+        if any(view in sql.lower() for view in VIEWS):
+            create_views(database)
+        result = database.connection.execute(database.users_select(sql))
+        names = [column[0] for column in result.description]
+        rows = chain.from_iterable(iter(lambda: result.fetchmany(4096), []))
+        if as_json or form == "json":
+            for row in rows:
+                print_json(dict(zip(names, map(_finite, row), strict=True)))
+        elif form == "csv":
+            write_csv(sys.stdout, names, rows)
+        else:
+            print_table(names, islice(rows, _TABLE_ROWS), indent="")
+            if next(rows, None) is not None:
+                warn(
+                    f"Only the first {_TABLE_ROWS:,} rows are shown. --format csv or json gives all."
+                )
+
+
+def _finite(value: Any) -> Any:
+    return None if type(value) is float and not math.isfinite(value) else value

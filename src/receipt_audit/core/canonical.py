@@ -1,0 +1,89 @@
+"""Canonical JSON: RFC 8785, and ScoreCompute's own form. Values come from `strict_json.parse`."""
+
+import json
+import re
+from collections.abc import Callable
+from typing import Any
+
+import orjson
+import rfc8785
+
+from receipt_audit.core.strict_json import AwkwardNumber
+
+_SORTED = orjson.OPT_SORT_KEYS
+_ASTRAL = re.compile(rb"[\xf0-\xf4]")
+_INDEX_MEMBER = re.compile(rb'"[0-9]+":')
+_INDEX = re.compile(r"0|[1-9][0-9]{0,9}")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_LAST_INDEX = 2**32 - 2
+
+
+class NoCanonicalFormError(ValueError):
+    """A string holds an unpaired surrogate, which RFC 8785 refuses."""
+
+
+def jcs(value: Any) -> bytes:
+    """Return the RFC 8785 form."""
+    try:
+        text = orjson.dumps(value, _awkward, _SORTED)
+    except orjson.JSONEncodeError:
+        raise NoCanonicalFormError("A string holds an unpaired surrogate.") from None
+    if text.isascii() or not _order_may_differ(text):
+        return text
+    return orjson.dumps(_ordered(value, _utf16), _awkward)
+
+
+def scorecompute(value: Any) -> bytes:
+    """Return ScoreCompute's form: as RFC 8785, but index keys lead and surrogates are escaped."""
+    try:
+        text = jcs(value)
+    except NoCanonicalFormError:
+        return orjson.dumps(_escaped(_ordered(value, _ecmascript)), _awkward)
+    if _INDEX_MEMBER.search(text):
+        return orjson.dumps(_ordered(value, _ecmascript), _awkward)
+    return text
+
+
+def _awkward(value: Any) -> orjson.Fragment:
+    if type(value) is not AwkwardNumber:
+        raise TypeError(value)
+    return orjson.Fragment(rfc8785.dumps(float(value)))
+
+
+def _order_may_differ(text: bytes) -> bool:
+    """Code points and UTF-16 units sort alike, unless U+E000-FFFF meets an astral character."""
+    return (b"\xee" in text or b"\xef" in text) and _ASTRAL.search(text) is not None
+
+
+def _utf16(name: str) -> bytes:
+    return name.encode("utf-16-be", "surrogatepass")
+
+
+def _ecmascript(name: str) -> tuple[int, bytes]:
+    if _INDEX.fullmatch(name) and int(name) <= _LAST_INDEX:
+        return int(name), b""
+    return _LAST_INDEX + 1, _utf16(name)
+
+
+def _ordered(value: Any, order: Callable[[str], Any]) -> Any:
+    if type(value) is dict:
+        return {name: _ordered(value[name], order) for name in sorted(value, key=order)}
+    if type(value) is list:
+        return [_ordered(item, order) for item in value]
+    return value
+
+
+def _escaped(value: Any) -> Any:
+    """Write the strings ourselves, member names too, as orjson refuses unpaired surrogates."""
+    if type(value) is str:
+        quoted = json.dumps(value, ensure_ascii=False)
+        return orjson.Fragment(_SURROGATE.sub(lambda unit: f"\\u{ord(unit[0]):04x}", quoted))
+    if type(value) is list:
+        return [_escaped(item) for item in value]
+    if type(value) is dict:
+        pairs = (
+            b":".join(orjson.dumps(_escaped(part), _awkward) for part in pair)
+            for pair in value.items()
+        )
+        return orjson.Fragment(b"{" + b",".join(pairs) + b"}")
+    return value

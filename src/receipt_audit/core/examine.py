@@ -1,0 +1,118 @@
+"""Stage 1: find each signed object and piece of evidence in a record, and establish its facts."""
+
+from hashlib import sha256
+from typing import Any
+
+from msgspec.structs import replace
+
+from receipt_audit.core import evidence, limits, profiles, strict_json
+from receipt_audit.core.facts import Case, Fact, Record
+from receipt_audit.core.profiles.profile import Profile
+from receipt_audit.core.strict_json import Json
+from receipt_audit.core.text import dig
+from receipt_audit.core.trust.policy import Policy
+from receipt_audit.schemas.codes import Code
+
+_ABSENT = object()
+_UNRECOGNISED = Case(None, (Code.RECORD_UNRECOGNISED(),))
+_ROUNDED = Code.DIGITS_UNSIGNED()
+
+
+def examine(record: Record, policy: Policy) -> list[Fact]:
+    """Return at least one fact for any bytes at all, so that no record disappears."""
+    facts: list[Fact] = []
+    try:
+        value, rounded = value_of(record)
+        _collect(value, policy, facts, None)
+    except strict_json.RefusedError as error:
+        facts, rounded = [Fact(Case(None, (error.finding,)))], False
+    digest = record.oversize_sha256 or sha256(record.data).hexdigest()
+    for slot, fact in enumerate(facts):
+        fact.member, fact.position, fact.slot = record.member, record.position, slot
+        fact.record_sha256 = digest
+        if rounded and fact.signed_sha256 is not None:
+            fact.case = replace(fact.case, findings=(*fact.case.findings, _ROUNDED))
+        if record.rebuilt:
+            fact.case = _doubt_rebuilt(fact.case)
+    return facts
+
+
+def value_of(record: Record) -> tuple[Any, bool]:
+    """Parse a record as `strict_json.parse` does, and take the receipt out of a database row."""
+    if record.oversize_sha256 is not None:
+        raise strict_json.RefusedError(Code.RECORD_TOO_LARGE())
+    value, rounded = strict_json.parse(record.data)
+    if not record.at or (inner := dig(value, record.at, _ABSENT)) is _ABSENT:
+        return value, rounded  # Evidence files may lie beside an export.
+    if type(inner) is str:
+        return strict_json.parse(inner.encode(errors="surrogatepass"))
+    return inner, rounded
+
+
+def _collect(value: Any, policy: Policy, facts: list[Fact], carrier: Fact | None) -> None:
+    """Try profiles, then wrappers, then evidence, so that an added member cannot hide a receipt."""
+    before = len(facts)
+    if before >= limits.OBJECTS_PER_RECORD:
+        detail = f"The record holds more than {limits.OBJECTS_PER_RECORD:,} objects."
+        raise strict_json.RefusedError(Code.RECORD_TOO_LARGE(detail))
+    if type(value) is dict:
+        for profile in profiles.RECEIPTS:
+            if profile.recognises(value):
+                facts.append(_signed_object(profile, value, policy))
+                break
+        if "_receipt" in value or "receipt" in value:
+            _unwrap(value, policy, facts)
+        if len(facts) == before:
+            _add_evidence(value, policy, facts, carrier)
+        if profiles.ATTESTATION.recognises(value):
+            facts.append(_signed_object(profiles.ATTESTATION, value, policy))
+    if len(facts) == before:
+        facts.append(Fact(_UNRECOGNISED))
+
+
+def _unwrap(wrapper: Json, policy: Policy, facts: list[Fact]) -> None:
+    before = len(facts)
+    for name in ("receipt", "_receipt"):
+        inner: list[Fact] = []
+        if type(wrapper.get(name)) is dict:
+            _collect(wrapper[name], policy, inner, None)
+        # A tool's response may have a `receipt` of its own meaning. `_receipt` is Stratalize's.
+        facts += [fact for fact in inner if fact.case is not _UNRECOGNISED or name == "_receipt"]
+    if len(facts) == before:
+        return
+    carrier = facts[before]
+    if (leaves := wrapper.get("merkleLeaves")) is not None:
+        facts.append(
+            evidence.examine(evidence.LEAVES, leaves if type(leaves) is dict else {}, carrier)
+        )
+    packaged = wrapper.get("evidence")
+    for item in (
+        packaged if type(packaged) is list else [packaged] if type(packaged) is dict else []
+    ):
+        _collect(item, policy, facts, carrier)
+
+
+def _add_evidence(document: Json, policy: Policy, facts: list[Fact], carrier: Fact | None) -> None:
+    if "oati_version" in document:
+        facts += [
+            _signed_object(p, document, policy) for p in profiles.SOURCES if p.recognises(document)
+        ]
+    elif (kind := evidence.kind_of(document)) is not None:
+        facts.append(evidence.examine(kind, document, carrier))
+
+
+def _signed_object(profile: Profile, document: Json, policy: Policy) -> Fact:
+    fact = profile.examine(document, policy)
+    if policy.critical_paths:
+        paths = policy.critical_paths.items()
+        present = tuple(name for name, path in paths if dig(document, path, _ABSENT) is not _ABSENT)
+        fact.case = replace(fact.case, critical=present)
+    return fact
+
+
+def _doubt_rebuilt(case: Case) -> Case:
+    """A failure may be the export's doing, so it must not count against the receipt."""
+    failed = any(finding.result == "fail" for finding in case.findings)
+    if failed or (case.tried and case.verified_by is None):
+        return Case(case.kind, (Code.RECORD_REBUILT(),), limits=case.limits)
+    return case

@@ -1,0 +1,54 @@
+"""Instants, as whole microseconds since 1970 in UTC."""
+
+import re
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+SECOND = 1_000_000
+HOUR = 3600 * SECOND
+DAY = 24 * HOUR
+
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_MICROSECOND = timedelta(microseconds=1)
+_RFC3339 = re.compile(
+    r"\d{4}-\d\d-\d\d[Tt ](?:[01]\d|2[0-3]):\d\d:(\d\d)(?:\.\d+)?(?:[Zz]|[+-]\d\d:[0-5]\d)",
+    re.ASCII,
+)
+_MILLISECONDS = re.compile(r"\d{4}-\d\d-\d\dT\d\d:\d\d:[0-5]\d\.\d{3}Z", re.ASCII)
+
+
+def from_datetime(moment: datetime) -> int:
+    return (moment - _EPOCH) // _MICROSECOND
+
+
+def to_datetime(instant: int) -> datetime:
+    return _EPOCH + instant * _MICROSECOND
+
+
+_FIRST = from_datetime(datetime.min.replace(tzinfo=UTC)) + DAY
+_LAST = from_datetime(datetime.max.replace(tzinfo=UTC)) - DAY
+
+
+def parse(value: Any) -> int | None:
+    """Read an RFC 3339 time. Anything else, a time without a zone too, gives None."""
+    match = _RFC3339.fullmatch(value) if type(value) is str else None
+    if match is None:
+        return None
+    if match[1] == "60":  # A leap second counts as the last instant of its UTC day.
+        before = parse(f"{value[:17]}59{value[19:]}")
+        last = None if before is None else before - before % SECOND + SECOND - 1
+        return last if last is not None and last % DAY == DAY - 1 else None
+    try:
+        instant = from_datetime(datetime.fromisoformat(value.upper()))
+    except ValueError:
+        return None
+    return instant if _FIRST <= instant <= _LAST else None
+
+
+def parse_milliseconds(value: Any) -> int | None:
+    """Read the one form that ScoreCompute allows: UTC, with three decimals."""
+    return parse(value) if type(value) is str and _MILLISECONDS.fullmatch(value) else None
+
+
+def show(instant: int) -> str:
+    return to_datetime(min(max(instant, _FIRST), _LAST)).isoformat().replace("+00:00", "Z")

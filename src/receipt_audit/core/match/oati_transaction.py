@@ -1,0 +1,193 @@
+"""An OATI receipt against the request, envelope and decisions of its transaction."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import orjson
+
+from receipt_audit.core.evidence import REQUEST
+from receipt_audit.core.match.decimals import amount
+from receipt_audit.core.match.parties import (
+    ACTION,
+    CONFLICT,
+    Answer,
+    Context,
+    Forward,
+    Outcome,
+    Party,
+    acknowledge,
+    distinct,
+    sole_source,
+    too_many,
+    unusable,
+)
+from receipt_audit.core.strict_json import Json
+from receipt_audit.core.text import printable, shown
+from receipt_audit.schemas import codes
+from receipt_audit.schemas.codes import Check, Code
+from receipt_audit.schemas.findings import Finding
+
+_DIGEST = re.compile(r"sha256:[0-9a-f]{64}")
+#: For each profile, the receipt's members with the envelope's names for them.
+_ECHOED = {
+    "commerce": {
+        **{name: name for name in ("offer_id", "currency", "quantity", "terms_digest")},
+        "unit_price": "quoted_unit_price",
+        "total_amount": "quoted_total",
+    },
+    "rwa": {
+        name: name
+        for name in (
+            "asset_id",
+            "state_claim_id",
+            "network",
+            "token_contract",
+            "operation",
+            "unit",
+            "quantity",
+        )
+    },
+}
+_AMOUNTS = ("quantity", "unit_price", "total_amount")
+_REQUEST_MATCHES = Code.REQUEST_MATCHES(field="/request_digest")
+_ENVELOPE_MATCHES, _DECISION_MATCHES = Code.ENVELOPE_MATCHES(), Code.DECISION_MATCHES()
+
+
+def transaction(parties: list[Party], _: Context) -> Iterator[Outcome]:
+    by_kind = defaultdict(list)
+    for party in parties:
+        by_kind[party.kind].append(party)
+    receipts = [
+        (p, orjson.loads(p.body)) for p in by_kind["oati"] if p.body and p.integrity != "invalid"
+    ]
+    envelope = sole_source(by_kind["envelope"], codes.ENVELOPE, "envelope")
+    asked = orjson.loads(envelope.body or b"") if isinstance(envelope, Party) else {}
+    requests = _Requests(by_kind[REQUEST], [receipt for _, receipt in receipts])
+    decisions = _Decisions(by_kind["decision"])
+    for party, receipt in receipts:
+        findings = [*requests.check(receipt), *decisions.check(receipt)]
+        if isinstance(envelope, Party):
+            findings += _envelope(receipt, asked)
+            yield Forward(
+                "mandate",
+                printable(receipt["mandate_id"]),
+                Party(party.ref, ACTION, body=envelope.body),
+            )
+        else:
+            findings.append(envelope)
+        yield Answer(party.ref, tuple(findings))
+    yield from acknowledge(by_kind["envelope"])
+    yield from requests.answers()
+    yield from decisions.answers()
+
+
+def breach(receipt: Json, finding: Finding) -> Finding:
+    """A refused action may rightly be out of order: that shows the enforcement working."""
+    if receipt["decision"] == "allow":
+        return finding
+    detail = printable(f"The decision was {receipt['decision']}. {finding.detail}")
+    return Code.DENIAL_CONSISTENT(
+        detail, field=finding.field, check=Check(finding.claim, finding.check, finding.rule)
+    )
+
+
+def _envelope(receipt: Json, envelope: Json) -> list[Finding]:
+    names = ("agent_id", "organisation_id", "mandate_id", "request_digest")
+    pairs: list[tuple[str, Any, Any]] = [
+        (f"/{n}", receipt[n], envelope.get(n)) for n in names if n in receipt
+    ]
+    for profile, echoed in _ECHOED.items():
+        ours, theirs = receipt["extensions"].get(profile), envelope["extensions"].get(profile, {})
+        if ours is not None:
+            pairs += [
+                (f"/extensions/{profile}/{n}", ours.get(n), theirs[t])
+                for n, t in echoed.items()
+                if t in theirs
+            ]
+    findings = [
+        breach(
+            receipt,
+            Code.ENVELOPE_MISMATCH(
+                f"The receipt has {shown(ours)}, the envelope {shown(theirs)}.", field=field
+            ),
+        )
+        for field, ours, theirs in pairs
+        if not _same(field, ours, theirs)
+    ]
+    return findings or [_ENVELOPE_MATCHES]
+
+
+def _same(field: str, ours: Any, theirs: Any) -> bool:
+    if field.endswith(_AMOUNTS):
+        return amount(ours) is not None and amount(ours) == amount(theirs)
+    return bool(ours == theirs)
+
+
+class _Requests:
+    """A replay may carry another body and earn its own denial, so several requests can be right."""
+
+    def __init__(self, copies: list[Party], receipts: list[Json]) -> None:
+        self.digests = {
+            p.ref: orjson.loads(p.body)["request_digest"] if p.body else None for p in copies
+        }
+        self.known = set(self.digests.values())
+        explained = {receipt.get("request_digest") for receipt in receipts}
+        denied = any(receipt["decision"] != "allow" for receipt in receipts)
+        self.stray = set() if denied or len(self.known) < 2 else self.known - explained - {None}
+
+    def check(self, receipt: Json) -> Iterator[Finding]:
+        signed = receipt.get("request_digest", "")
+        if not self.known:
+            return
+        if not _DIGEST.fullmatch(signed):
+            yield Code.NOTHING_TO_COMPARE(
+                "The receipt has no request_digest in SHA-256.", check=codes.REQUEST
+            )
+        elif None in self.known or (signed in self.known and self.stray):
+            yield unusable(
+                codes.REQUEST, "A request of this transaction is malformed, or contradicts another."
+            )
+        elif signed in self.known:
+            yield _REQUEST_MATCHES
+        else:
+            detail = f"The request gives {min(filter(None, self.known))}, and the receipt signs {signed}."
+            yield breach(receipt, Code.REQUEST_MISMATCH(detail, field="/request_digest"))
+
+    def answers(self) -> Iterator[Answer]:
+        return (
+            Answer(ref, CONFLICT if digest in self.stray else ())
+            for ref, digest in self.digests.items()
+        )
+
+
+class _Decisions:
+    """The receipt holds no decision id, and a transaction may have had several decisions."""
+
+    def __init__(self, copies: list[Party]) -> None:
+        self.by_id = defaultdict(list)
+        for party in copies:
+            self.by_id[orjson.loads(party.body)["id"] if party.body else None].append(party)
+        sources = [sole_source(group, codes.DECISION, "decision") for group in self.by_id.values()]
+        self.trusted = [orjson.loads(s.body or b"") for s in sources if isinstance(s, Party)]
+        self.doubts = [source for source in sources if isinstance(source, Finding)]
+        if (crowded := too_many(distinct(copies), codes.DECISION)) is not None:
+            self.trusted, self.doubts = [], [crowded]
+
+    def check(self, receipt: Json) -> list[Finding]:
+        if self.doubts or not self.trusted:
+            return sorted(self.doubts, key=lambda finding: finding.detail)
+        names = [name for name in ("decision", "policy_digest") if name in receipt]
+        if any(all(decision[name] == receipt[name] for name in names) for decision in self.trusted):
+            return [_DECISION_MATCHES]
+        decision = min(self.trusted, key=lambda decision: decision["id"])
+        name = next(name for name in names if decision[name] != receipt[name])
+        detail = f"The receipt has {shown(receipt[name])}, the decision {shown(decision[name])}."
+        return [breach(receipt, Code.DECISION_MISMATCH(detail, field=f"/{name}"))]
+
+    def answers(self) -> Iterator[Answer]:
+        for identifier, copies in self.by_id.items():
+            yield from (
+                acknowledge(copies) if identifier else (Answer(party.ref, ()) for party in copies)
+            )

@@ -1,0 +1,222 @@
+"""Stratalize evidence: ACR leaves, retained outputs, and what others say of a synthesis."""
+
+from collections.abc import Callable, Iterator
+from functools import cache, partial
+
+import orjson
+
+from receipt_audit.core import merkle
+from receipt_audit.core.evidence import LEAVES, OUTPUT, REPLY
+from receipt_audit.core.match.parties import (
+    CONFLICT,
+    UNBACKED_STEPS,
+    Answer,
+    Context,
+    Party,
+    too_many,
+    unusable,
+)
+from receipt_audit.core.strict_json import Json
+from receipt_audit.schemas import codes
+from receipt_audit.schemas.codes import Check, Code, alerts
+from receipt_audit.schemas.findings import Finding, Findings
+from receipt_audit.schemas.policy import Issuer
+
+#: Starts the `rule` of a finding that passed under a construction that the policy does not pin.
+CANDIDATE = "candidate: "
+
+_TREES = {"steps": codes.STEP_ROOT, "scopes": codes.SCOPE_ROOT}
+_UNKNOWN_ISSUER = Issuer(name="", key_file="")
+_AGREES, _DISAGREES = (Code.SYNTHESIS_AGREES(),), (Code.SYNTHESIS_DISAGREES(),)
+
+_Compare = Callable[[Party, Party, Json, Issuer], Findings]
+
+
+def acr_leaves(parties: list[Party], context: Context) -> list[Answer]:
+    if not (pieces := [party for party in parties if party.kind == LEAVES]):
+        return []
+    unbacked: dict[int, int] = {}
+    for party in parties:
+        if party.kind == UNBACKED_STEPS:
+            unbacked[party.ref] = unbacked.get(party.ref, 0) + int(party.body or 0)
+    receipts = [party for party in parties if party.kind == "acr"]
+    return _weigh(receipts, pieces, tuple(_TREES.values()), partial(_roots, unbacked), context)
+
+
+def outputs(parties: list[Party], context: Context) -> list[Answer]:
+    if not (pieces := [party for party in parties if party.kind in (OUTPUT, REPLY)]):
+        return []
+    receipts = [party for party in parties if party.kind == "gsr"]
+    return _weigh(receipts, pieces, (codes.OUTPUT,), _output, context)
+
+
+def same_synthesis(parties: list[Party], _: Context) -> Iterator[Answer]:
+    """Hold proofs and server replies against the valid GSR of their synthesis."""
+    signed = {p.output_hash for p in parties if p.kind == "gsr" and p.integrity == "valid"} - {None}
+    for party in parties:
+        if party.kind == REPLY:
+            stated = set(orjson.loads(party.body)["stated"]) if party.body else set()
+            yield Answer(party.ref, _DISAGREES if signed and stated - signed else ())
+        elif party.kind == "synthesis-proof" and signed and party.output_hash:
+            yield Answer(party.ref, _AGREES if party.output_hash in signed else _DISAGREES)
+
+
+def _weigh(
+    receipts: list[Party],
+    pieces: list[Party],
+    checks: tuple[Check, ...],
+    compare: _Compare,
+    context: Context,
+) -> list[Answer]:
+    """Compare each receipt with each different piece. All count, so a mismatch is never hidden."""
+    if not receipts:
+        return []
+    different = list({piece.body: piece for piece in pieces}.values())
+    different.sort(key=lambda piece: piece.body or b"")
+    crowded = [finding for check in checks if (finding := too_many(different, check)) is not None]
+    bodies = [
+        orjson.loads(piece.body) if piece.body else None for piece in ([] if crowded else different)
+    ]
+    answers = []
+    contradicted = {piece.body for piece in different} if crowded else set()
+    for receipt in receipts:
+        if receipt.integrity == "invalid" or receipt.digest is None:
+            continue
+        issuer = context.policy.issuers.get(receipt.issuer or "", _UNKNOWN_ISSUER)
+        results: dict[bytes | None, Findings] = {}
+        for piece, body in zip(different, bodies, strict=False):
+            if body is None:
+                results[None] = tuple(
+                    unusable(check, "The evidence is malformed.") for check in checks
+                )
+            elif body.get("carrier", receipt.digest) == receipt.digest:
+                results[piece.body] = compare(receipt, piece, body, issuer)
+        findings = [*crowded, *(finding for result in results.values() for finding in result)]
+        if len(results) > 1:
+            contradicted |= {
+                body for body, result in results.items() if body and any(map(alerts, result))
+            }
+            decided = {finding.check for finding in findings if finding.result != "unknown"}
+            findings = [
+                f
+                for f in findings
+                if f.code != Code.NOTHING_TO_COMPARE.name or f.check not in decided
+            ]
+        if findings:
+            answers.append(Answer(receipt.ref, tuple(findings)))
+    return answers + [
+        Answer(piece.ref, CONFLICT if piece.body in contradicted else ()) for piece in pieces
+    ]
+
+
+def _rule(setting: str, name: str, pinned: str | None) -> str:
+    return f'{"" if pinned else CANDIDATE}{setting} = "{name}"'
+
+
+@cache
+def _output_matches(name: str, pinned: str | None) -> Findings:
+    return (
+        Code.OUTPUT_MATCHES(
+            field="/synthesis/output_hash", rule=_rule("output_hash", name, pinned)
+        ),
+    )
+
+
+def _output(receipt: Party, piece: Party, body: Json, issuer: Issuer) -> Findings:
+    hashes, pinned = body.get("hashes", {}), issuer.output_hash
+    for name, digest in hashes.items():
+        if digest == receipt.output_hash and pinned in (None, name):
+            return _output_matches(name, pinned)
+    if piece.kind == REPLY and (pinned != "text" or not hashes):
+        return ()  # A reply's brief_text need not be what output_hash covers.
+    if receipt.output_hash is None:
+        return (
+            Code.NOTHING_TO_COMPARE("The receipt has no output_hash in hex.", check=codes.OUTPUT),
+        )
+    if pinned is None:
+        return (Code.CONSTRUCTION_UNMATCHED(check=codes.OUTPUT),)
+    rule = _rule("output_hash", pinned, pinned)
+    if pinned not in hashes:
+        detail = "output_hash covers the exact text, and only the parsed body was kept."
+        return (Code.NOTHING_TO_COMPARE(detail, rule=rule, check=codes.OUTPUT),)
+    detail = f"The output gives {hashes[pinned] or 'no such hash'}, and the receipt signs {receipt.output_hash}."
+    return (Code.OUTPUT_MISMATCH(detail, field="/synthesis/output_hash", rule=rule),)
+
+
+def _roots(
+    unbacked: dict[int, int], receipt: Party, piece: Party, body: Json, issuer: Issuer
+) -> Findings:
+    signed = orjson.loads(receipt.body or b"{}")
+    trees = {tree: body[tree] for tree in _TREES if body[tree] is not None}
+    pinned = issuer.acr_tree
+    if len({len(leaves) for leaves in trees.values()}) > 1:
+        # A,B,C and A,B,C,C share a `duplicate` root, so the other tree must vouch for the number.
+        detail = f"{len(trees['steps']):,} steps come with {len(trees['scopes']):,} scope steps."
+        code = Code.ROOT_MISMATCH if pinned else Code.EVIDENCE_UNUSABLE
+        return tuple(code(detail, check=check) for check in _TREES.values())
+    matched = _constructions(trees, signed, pinned)
+    findings = []
+    for tree, leaves in trees.items():
+        check, name = _TREES[tree], matched.get(tree)
+        if name is None:
+            findings.append(_root_unmatched(check, leaves, signed[tree], pinned))
+        elif len(leaves) == 1 and ("steps" not in matched or piece.ref in unbacked):
+            findings.append(Code.LONE_LEAF_UNBACKED(check=check))
+        elif "duplicate" in name and all(map(_may_be_padded, trees.values())):
+            findings.append(
+                unusable(check, "The last leaves repeat, so fewer steps give the same root.")
+            )
+        else:
+            findings.append(_root_matches(check, len(leaves), name, pinned))
+    if "steps" in matched and (count := unbacked.get(piece.ref)):
+        detail = f"{count:,} of {len(trees['steps']):,} steps have no valid GSR."
+        findings.append(Code.STEP_WITHOUT_GSR(detail))
+    return tuple(findings)
+
+
+def _constructions(trees: dict[str, list[str]], signed: Json, pinned: str | None) -> dict[str, str]:
+    """Name a construction for each tree that matches: one that fits both, if there is one."""
+    matched: dict[str, str] = {}
+    for name in (pinned,) if pinned else merkle.CONSTRUCTIONS:
+        fitting = [
+            tree
+            for tree, leaves in trees.items()
+            # The empty root is published, and no lone leaf may stand in for it.
+            if bool(leaves) != (signed[tree] == merkle.EMPTY_ROOT)
+            and merkle.acr_root(leaves, name) == signed[tree]
+        ]
+        if len(fitting) == len(trees):
+            return dict.fromkeys(trees, name)
+        matched = dict.fromkeys(fitting, name) | matched
+    return matched
+
+
+def _may_be_padded(leaves: list[str]) -> bool:
+    size = 1
+    while 2 * size < len(leaves) and len(leaves) % (2 * size) == 0:
+        if leaves[-size:] == leaves[-2 * size : -size]:
+            return True
+        size *= 2
+    return False
+
+
+@cache
+def _root_matches(check: Check, count: int, name: str, pinned: str | None) -> Finding:
+    rule = _rule("acr_tree", name, pinned) if count > 1 or pinned else "acr_tree: any construction"
+    return Code.ROOT_MATCHES(f"{count:,} leaves give the signed root.", rule=rule, check=check)
+
+
+def _root_unmatched(
+    check: Check, leaves: list[str], signed: str | None, pinned: str | None
+) -> Finding:
+    if signed is None:
+        return unusable(check, "The receipt has no such root in hex.")
+    if not leaves or signed == merkle.EMPTY_ROOT:
+        detail = f"{len(leaves):,} leaves were supplied, and the signed root is {'' if leaves else 'not '}the empty one."
+        return Code.ROOT_MISMATCH(detail, rule="ACR-JCS-1 empty tree", check=check)
+    if pinned is None:
+        return Code.CONSTRUCTION_UNMATCHED(
+            f"No construction gives the signed root from {len(leaves):,} leaves.", check=check
+        )
+    detail = f"{len(leaves):,} leaves give {merkle.acr_root(leaves, pinned)}, and the receipt signs {signed}."
+    return Code.ROOT_MISMATCH(detail, rule=_rule("acr_tree", pinned, pinned), check=check)

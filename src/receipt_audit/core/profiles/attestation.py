@@ -1,0 +1,80 @@
+"""Tool responses that Stratalize attests with a `_stratalize` envelope."""
+
+from hashlib import sha256
+
+from receipt_audit.core import canonical, instants
+from receipt_audit.core.facts import Case, Fact
+from receipt_audit.core.profiles.profile import Profile, broken
+from receipt_audit.core.signatures import ED25519, ML_DSA, SIGNATURE_BYTES, decode_base64
+from receipt_audit.core.strict_json import Json
+from receipt_audit.core.text import shown
+from receipt_audit.core.trust.keys import STRATALIZE
+from receipt_audit.core.trust.policy import Policy
+from receipt_audit.schemas.codes import Code
+from receipt_audit.schemas.findings import Finding
+
+_NAME = "attestation"
+_RULE = "_stratalize envelope, version 1"
+_LAID_OUT = (Code.SCHEMA_VALID(rule=_RULE),)
+_SUPPORTED = {
+    "version": ("1",),
+    "canonicalization": ("JCS-RFC8785",),
+    "algorithm": (ML_DSA, ED25519),
+}
+
+
+def _examine(response: Json, policy: Policy) -> Fact:
+    content = dict(response)
+    envelope = content.pop("_stratalize")
+    if type(envelope) is not dict:
+        return Fact(Case(_NAME, (broken("_stratalize must be an object.", "/_stratalize", _RULE),)))
+    try:
+        message = canonical.jcs(content)
+    except canonical.NoCanonicalFormError as error:
+        return Fact(Case(_NAME, (Code.CANONICAL_IMPOSSIBLE(str(error)),)))
+    digest = sha256(message).hexdigest()
+    obstacle = _obstacle(envelope, content)
+    case = _verify(envelope, message, policy) if obstacle is None else Case(_NAME, (obstacle,))
+    return Fact(case, digest, digest, instants.parse(envelope.get("signed_at")))
+
+
+def _obstacle(envelope: Json, content: Json) -> Finding | None:
+    if envelope.get("unsigned") not in (None, False):
+        return Code.UNSIGNED(field="/_stratalize/unsigned", rule=_RULE)
+    for name, supported in _SUPPORTED.items():
+        if envelope.get(name) not in (None, *supported):
+            detail = f"The {name} {shown(envelope[name])} is not supported."
+            return Code.VERSION_UNSUPPORTED(detail, field=f"/_stratalize/{name}", rule=_RULE)
+    if "_agent" in content:
+        return Code.AGENT_MEMBER_UNSPECIFIED(field="/_agent", rule=_RULE)
+    return None
+
+
+def _verify(envelope: Json, message: bytes, policy: Policy) -> Case:
+    algorithm = envelope.get("algorithm") or ED25519  # The legacy envelope names none.
+    signature = decode_base64(envelope.get("signature"))
+    if signature is None or len(signature) != SIGNATURE_BYTES[algorithm]:
+        detail = f"The signature is missing, or is no {algorithm} signature in base64."
+        finding = Code.SIGNATURE_INVALID(detail, field="/_stratalize/signature")
+        return Case(_NAME, (*_LAID_OUT, finding), None, algorithm)
+    tried = []
+    for key in policy.stratalize_keys:
+        if key.algorithm == algorithm and not key.unusable:
+            if key.verifies(signature, message):
+                return Case(
+                    _NAME, _LAID_OUT, None, algorithm, True, (key.fingerprint,), key.fingerprint
+                )
+            tried.append(key.fingerprint)
+    return Case(_NAME, _LAID_OUT, None, algorithm, True, tuple(tried))
+
+
+ATTESTATION = Profile(
+    _NAME,
+    lambda document: "_stratalize" in document,
+    _examine,
+    STRATALIZE,
+    anonymous=True,
+    time_source="unsigned",
+    repeats=True,
+    caveat="An attestation shows who served a response, not that it is true. Its time is not signed.",
+)

@@ -1,0 +1,270 @@
+"""OATI receipts, and the source objects that are signed the same way."""
+
+from functools import lru_cache, partial
+from hashlib import sha256
+from typing import Any
+
+from receipt_audit.core import canonical, instants, strict_json
+from receipt_audit.core.facts import Case, Fact
+from receipt_audit.core.profiles.oati_schema import EXTENSION_OF, violations
+from receipt_audit.core.profiles.profile import Profile, Review, broken, try_key
+from receipt_audit.core.signatures import decode_base64
+from receipt_audit.core.strict_json import Json
+from receipt_audit.core.text import dig, label, printable, shown
+from receipt_audit.core.trust.keys import OATI
+from receipt_audit.core.trust.oati_bundle import ALGORITHMS
+from receipt_audit.core.trust.policy import Policy
+from receipt_audit.schemas import codes
+from receipt_audit.schemas.codes import Code
+from receipt_audit.schemas.findings import Finding, Findings
+
+_SUITES = {"EdDSA": "eddsa-jcs-2022", "ES256": "ecdsa-jcs-2019"}
+_SOURCE_PREFIXES = {
+    "envelope": "oati:tx:",
+    "decision": "oati:decision:",
+    "mandate": "oati:mandate:",
+    "state-claim": "oati:claim:",
+}
+_NOTED_GAP = 300 * instants.SECOND
+_LAID_OUT = Code.SCHEMA_VALID(rule="OATI 1.0")
+_PROFILE_LAID_OUT = Code.PROFILE_SCHEMA_VALID()
+
+
+def _has_id(prefix: str, document: Json) -> bool:
+    identifier = document.get("id")
+    return "oati_version" in document and type(identifier) is str and identifier.startswith(prefix)
+
+
+def _is_receipt(document: Json) -> bool:
+    # Only receipts have occurred_at, so a changed id cannot pass one off as a source.
+    return "oati_version" in document and (
+        "occurred_at" in document or _has_id("oati:receipt:", document)
+    )
+
+
+def _examine_receipt(receipt: Json, policy: Policy) -> Fact:
+    fact = _examine(OATI, receipt, policy)
+    fact.event_id = label(receipt.get("transaction_id"))
+    fact.mandate_id = label(receipt.get("mandate_id"))
+    fact.agent = label(receipt.get("agent_id"))
+    if fact.body is None:
+        return fact
+    proof = receipt["proof"]
+    audience = "\n".join(sorted(_audiences(proof["audience"])))
+    fact.single_use = printable(f"{proof['verification_method']}\n{proof['nonce']}\n{audience}")
+    extensions = receipt.get("extensions", {})
+    if type(commerce := extensions.get("commerce")) is dict:
+        fact.tool = label(commerce.get("service_id"))
+        fact.amount, fact.asset = (
+            label(commerce.get("total_amount")),
+            label(commerce.get("currency")),
+        )
+    elif type(rwa := extensions.get("rwa")) is dict:
+        fact.amount, fact.asset = label(rwa.get("quantity")), label(rwa.get("asset_id"))
+    return fact
+
+
+def _examine_source(kind: str, source: Json, policy: Policy) -> Fact:
+    fact = _examine(kind, source, policy)
+    if kind == "mandate":
+        fact.mandate_id = fact.id
+    elif kind != "state-claim":
+        fact.event_id = fact.id if kind == "envelope" else label(source.get("transaction_id"))
+    return fact
+
+
+def _examine(kind: str, document: Json, policy: Policy) -> Fact:
+    """Check the layout and the proof. The fact has a body only where both are well formed."""
+    identifier, version = label(document.get("id")), document["oati_version"]
+    if version != "1.0" and type(version) is str:
+        detail = f"OATI version {shown(version)} is not supported."
+        return Fact(
+            Case(kind, (Code.VERSION_UNSUPPORTED(detail, field="/oati_version"),)), identifier
+        )
+    proof = document.get("proof")
+    content = document
+    if type(proof) is dict:
+        content = {
+            **document,
+            "proof": {name: proof[name] for name in proof if name != "signature"},
+        }
+    try:
+        payload = canonical.jcs(content)
+        canonical.jcs(dig(document, ("proof", "signature")))
+    except canonical.NoCanonicalFormError as error:
+        return Fact(Case(kind, (Code.CANONICAL_IMPOSSIBLE(str(error)),)), identifier)
+    # The payload identifies the content, never the signature: anyone can flip an ES256 S.
+    digest = sha256(payload).hexdigest()
+    if proof is None:
+        code = Code.PROOF_MISSING if kind in (OATI, "state-claim") else Code.UNSIGNED
+        return Fact(Case(kind, (code(field="/proof", rule="OATI 1.0"),)), identifier, digest)
+
+    findings, in_proof = _layout(kind, document)
+    created = None if in_proof else instants.parse(proof["created"])
+    if created is None:
+        return Fact(Case(kind, tuple(findings)), identifier, digest)
+    if (flaw := _proof_flaw(proof, created)) is not None:
+        return Fact(Case(kind, (*findings, flaw)), identifier, digest, created)
+    body = None if findings else _body(document, proof)
+    findings = findings or [
+        _LAID_OUT,
+        *_profile_layout(kind, document),
+        *_time_gap(document, created),
+    ]
+
+    key_id, algorithm = printable(proof["verification_method"]), ALGORITHMS[proof["algorithm"]]
+    header, _, encoded = proof["signature"].partition("..")
+    signature = decode_base64(encoded)
+    tried: tuple[str, ...] = ()
+    signed, verified_by = False, None
+    if not _header_fits(header, proof["algorithm"], proof["verification_method"]):
+        detail = "The protected header disagrees with the proof."
+        findings.append(Code.SIGNATURE_INVALID(detail, field="/proof/signature"))
+    elif signature is None or len(signature) != 64:
+        findings.append(
+            Code.SIGNATURE_INVALID("The signature is not 64 bytes.", field="/proof/signature")
+        )
+    else:
+        signed, message = True, b"%b.%b" % (header.encode(), payload)
+        tried, verified_by = try_key(policy, (OATI, key_id), algorithm, signature, message)
+    signer = label(document.get("agent_id" if kind == "envelope" else "issuer")) or ""
+    case = Case(kind, tuple(findings), key_id, algorithm, signed, tried, verified_by, signer)
+    return Fact(case, identifier, digest, created, body=body)
+
+
+def _layout(kind: str, document: Json) -> tuple[list[Finding], bool]:
+    """Return the breaches of the core schema, and whether the proof itself is malformed."""
+    breaches = violations(kind, document)
+    if not breaches:
+        return [], False
+    findings = [
+        broken(v.detail, v.field or None, v.rule)
+        for v in breaches
+        if not v.field.startswith("/proof")
+    ]
+    in_proof = violations("proof", document["proof"])
+    findings += [
+        Code.PROOF_MALFORMED(v.detail, field=f"/proof{v.field}", rule=v.rule) for v in in_proof
+    ]
+    return findings, bool(in_proof)
+
+
+def _proof_flaw(proof: Json, created: int) -> Finding | None:
+    if _SUITES[proof["algorithm"]] != proof["cryptosuite"]:
+        return Code.PROOF_MALFORMED(
+            "The cryptosuite is not the algorithm's.", field="/proof/cryptosuite"
+        )
+    if (instants.parse(proof["expires"]) or 0) <= created:
+        return Code.PROOF_MALFORMED(
+            "The proof expires before it is created.", field="/proof/expires"
+        )
+    return None
+
+
+def _profile_layout(kind: str, document: Json) -> list[Finding]:
+    declared = document.get("profile")
+    if declared is None:
+        return []
+    if declared not in EXTENSION_OF:
+        # OATI cannot mark a field critical, and an unknown profile may give any of them a meaning.
+        detail = f"The profile {shown(declared)} is not supported."
+        return [Code.VERSION_UNSUPPORTED(detail, field="/profile", rule="OATI profile")]
+    if kind not in (OATI, "mandate"):
+        return []
+    name = EXTENSION_OF[declared]
+    code = Code.PROFILE_SCHEMA_INVALID if kind == OATI else Code.SCHEMA_INVALID
+    breaches = violations(f"{kind}/{name}", dig(document, ("extensions", name)))
+    findings = [code(v.detail, field=f"/extensions/{name}{v.field}", rule=v.rule) for v in breaches]
+    return findings or [_PROFILE_LAID_OUT]
+
+
+def _time_gap(document: Json, created: int) -> list[Finding]:
+    occurred = instants.parse(document.get("occurred_at"))
+    noted = occurred is not None and abs(occurred - created) > _NOTED_GAP
+    return [Code.TIME_GAP_NOTED(field="/occurred_at")] if noted else []
+
+
+def _body(document: Json, proof: Json) -> bytes:
+    """Keep what the rules read: no signature, and of the extensions only the profiles' own."""
+    extensions = document.get("extensions", {})
+    kept = {
+        name: extensions[name] for name in ("commerce", "rwa") if type(extensions.get(name)) is dict
+    }
+    brief = {"audience": proof["audience"], "created": proof["created"]}
+    return canonical.jcs({**document, "proof": brief, "extensions": kept})
+
+
+@lru_cache(maxsize=256)
+def _header_fits(encoded: str, algorithm: str, key_id: str) -> bool:
+    try:
+        header = strict_json.parse(decode_base64(encoded) or b"")[0]
+    except strict_json.RefusedError:
+        return False
+    wanted = {"alg": algorithm, "kid": key_id, "crit": ["b64"], "typ": "oati+jws"}
+    return (
+        type(header) is dict
+        and header.get("b64") is False
+        and all(header.get(name) == value for name, value in wanted.items())
+    )
+
+
+def _audiences(value: Any) -> list[str]:
+    return [value] if type(value) is str else value
+
+
+def _needs_review(policy: Policy) -> bool:
+    declared = any(
+        issuer.audiences or issuer.time_gap_seconds for issuer in policy.issuers.values()
+    )
+    return declared or bool(policy.withdrawn)
+
+
+def _review(case: Case, identifier: str | None, body: Json, policy: Policy) -> Findings:
+    findings = []
+    # A mandate's revocation bears only on later actions, so the mandate rules judge it.
+    withdrawal = None if case.kind == "mandate" else policy.withdrawn.get(identifier or "")
+    if withdrawal is not None and withdrawal.doubt:
+        findings.append(
+            Code.REVOCATION_UNAVAILABLE(f"The document's id: {withdrawal.doubt}.", field="/id")
+        )
+    elif withdrawal is not None:
+        findings.append(Code.DOCUMENT_REVOKED(field="/id", rule="OATI revocation"))
+    key = policy.keys.get((OATI, case.key_id or ""))
+    if key is None or case.kind != OATI:
+        return tuple(findings)
+    issuer = policy.issuers[key.issuer]
+    if issuer.audiences and set(issuer.audiences).isdisjoint(_audiences(body["proof"]["audience"])):
+        findings.append(Code.AUDIENCE_MISMATCH(field="/proof/audience", rule="audiences"))
+    occurred, created = (
+        instants.parse(t) or 0 for t in (body["occurred_at"], body["proof"]["created"])
+    )
+    if (
+        issuer.time_gap_seconds
+        and abs(occurred - created) > issuer.time_gap_seconds * instants.SECOND
+    ):
+        findings.append(Code.TIME_GAP_EXCEEDED(field="/occurred_at", rule="time_gap_seconds"))
+    return tuple(findings)
+
+
+_REVIEW = Review(_needs_review, _review)
+
+RECEIPT = Profile(
+    OATI,
+    _is_receipt,
+    _examine_receipt,
+    OATI,
+    awaits={
+        codes.REQUEST: "request",
+        codes.ENVELOPE: "envelope",
+        codes.DECISION: "decision",
+        codes.MANDATE: "mandate",
+        codes.OUTCOME: "outcome witness",
+    },
+    review=_REVIEW,
+    caveat="OATI is a developer preview with no finished independent cryptographic review, "
+    "and a receipt does not show that enforcement cannot be bypassed.",
+)
+SOURCES = tuple(
+    Profile(kind, partial(_has_id, prefix), partial(_examine_source, kind), OATI, review=_REVIEW)
+    for kind, prefix in _SOURCE_PREFIXES.items()
+)

@@ -1,0 +1,58 @@
+"""What a receipt format tells the rest of the verifier about itself."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from receipt_audit.core.facts import Case, Fact
+from receipt_audit.core.strict_json import Json
+from receipt_audit.core.trust.keys import Key
+from receipt_audit.core.trust.policy import Policy
+from receipt_audit.schemas.codes import Check, Code
+from receipt_audit.schemas.findings import Finding, Findings
+
+
+@dataclass(frozen=True)
+class Review:
+    """A check that needs both the policy and values that differ from receipt to receipt."""
+
+    applies: Callable[[Policy], bool]
+    #: Takes the receipt's case, its id and its `Fact.body`.
+    run: Callable[[Case, str | None, Json, Policy], Findings]
+
+
+@dataclass(frozen=True)
+class Profile:
+    name: str
+    recognises: Callable[[Json], bool]
+    #: Runs every check that needs no trust. It may use the policy's keys, but not their history.
+    examine: Callable[[Json, Policy], Fact]
+    #: The family of key documents that serves it. None where nothing is signed.
+    family: str | None = None
+    #: The object names no key, so each key of the family is tried.
+    anonymous: bool = False
+    time_source: str = "signed"
+    #: One id may rightly be issued many times over, as when the id is a digest of the content.
+    repeats: bool = False
+    #: The checks that evidence decides, each with what it needs.
+    awaits: dict[Check, str] = field(default_factory=dict)
+    #: Commitments that no evidence can resolve, as their preimage is unpublished.
+    unresolvable: tuple[str, ...] = ()
+    #: The issuer's own word, from the integrity findings, the key and the claimed time.
+    native_verdict: Callable[[Findings, Key | None, int | None], str | None] | None = None
+    review: Review | None = None
+    #: What a valid result does not establish.
+    caveat: str = ""
+
+
+def try_key(
+    policy: Policy, name: tuple[str, str], algorithm: str | None, signature: bytes, message: bytes
+) -> tuple[tuple[str, ...], str | None]:
+    """Verify under the named key, if there is one. Return `Case.tried` and `Case.verified_by`."""
+    key = policy.keys.get(name)
+    if key is None or key.unusable or key.algorithm != algorithm:
+        return (), None
+    return (key.fingerprint,), key.fingerprint if key.verifies(signature, message) else None
+
+
+def broken(detail: str, field: str | None = None, rule: str | None = None) -> Finding:
+    return Code.SCHEMA_INVALID(detail, field=field, rule=rule)

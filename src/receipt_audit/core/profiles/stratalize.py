@@ -1,0 +1,160 @@
+"""Stratalize's governed settlement receipts (GSR-JCS-1) and completion receipts (ACR-JCS-1)."""
+
+from hashlib import sha256
+from typing import Any
+
+import orjson
+
+from receipt_audit.core import canonical, instants
+from receipt_audit.core.facts import Case, Fact
+from receipt_audit.core.profiles.profile import Profile, broken, try_key
+from receipt_audit.core.signatures import ED25519, ML_DSA, SIGNATURE_BYTES, decode_base64
+from receipt_audit.core.strict_json import Json
+from receipt_audit.core.text import dig, hash_hex, label, shown
+from receipt_audit.core.trust.keys import STRATALIZE, Key
+from receipt_audit.core.trust.policy import Policy
+from receipt_audit.schemas import codes
+from receipt_audit.schemas.codes import Code
+from receipt_audit.schemas.findings import Findings
+
+_PROFILE_IDS = {"gsr": "GSR-JCS-1", "acr": "ACR-JCS-1"}
+_UNSIGNED_IN_GSR = ("field_abac_decision", "passport_scope_decision")
+_ROOTS = {"steps": "step_receipts_merkle_root", "scopes": "scope_decisions_merkle_root"}
+
+_LAID_OUT = {kind: Code.SCHEMA_VALID(rule=name) for kind, name in _PROFILE_IDS.items()}
+_DIGEST_MATCHES = Code.DIGEST_MATCHES(field="/anchor/digest")
+_DIGEST_MISMATCH = Code.DIGEST_MISMATCH(field="/anchor/digest")
+_NO_SIGNATURE = Code.SIGNATURE_INVALID(
+    "The signature is missing, or is not 3,309 bytes in base64url.", field="/signature/value"
+)
+
+
+def _is_acr(document: Json) -> bool:
+    declared = document.get("canonicalization_profile")
+    return type(declared) is str and declared.startswith("ACR-")
+
+
+def _is_gsr(document: Json) -> bool:
+    if "canonicalization_profile" in document:
+        return not _is_acr(document)
+    return "receipt_id" in document and "signature" in document and "anchor" in document
+
+
+def _examine_gsr(receipt: Json, policy: Policy) -> Fact:
+    fact = _examine("gsr", receipt, policy, _UNSIGNED_IN_GSR)
+    synthesis = receipt.get("synthesis")
+    if type(synthesis) is dict:
+        fact.event_id = label(synthesis.get("synthesis_id"))
+        fact.output_hash = output_hash(synthesis.get("output_hash"))
+    if policy.field_paths:
+        _add_named_fields(fact, receipt, policy)
+    return fact
+
+
+def _examine_acr(receipt: Json, policy: Policy) -> Fact:
+    fact = _examine("acr", receipt, policy, ())
+    roots = {tree: hash_hex(dig(receipt, ("binding", name))) for tree, name in _ROOTS.items()}
+    fact.body = orjson.dumps(roots)
+    return fact
+
+
+def _examine(kind: str, receipt: Json, policy: Policy, unsigned: tuple[str, ...]) -> Fact:
+    receipt_id = label(receipt.get("receipt_id"))
+    declared = receipt.get("canonicalization_profile")
+    if declared is not None and declared != _PROFILE_IDS[kind]:
+        detail = f"The profile {shown(declared)} is not supported."
+        finding = Code.VERSION_UNSUPPORTED(detail, field="/canonicalization_profile")
+        return Fact(Case(kind, (finding,)), receipt_id)
+    signature, anchor = receipt.get("signature"), receipt.get("anchor")
+    if type(signature) is not dict or type(anchor) is not dict:
+        finding = broken("signature and anchor must be objects.", rule=_PROFILE_IDS[kind])
+        return Fact(Case(kind, (finding,)), receipt_id)
+
+    findings = [_LAID_OUT[kind]]
+    key_id, algorithm = label(signature.get("signer")), label(signature.get("algorithm"))
+    if key_id is None or algorithm is None or algorithm == ED25519:
+        detail = "signature must name its signer, and the algorithm ML-DSA-65."
+        findings = [broken(detail, "/signature", _PROFILE_IDS[kind])]
+    content = {
+        **receipt,
+        "signature": {**signature, "value": None, "signed_at": None},
+        "anchor": {**anchor, "digest": "", "anchor_tx_hash": None, "anchor_status": "pending"},
+    }
+    for name in unsigned:
+        if content.pop(name, None) is not None:
+            findings.append(Code.MEMBERS_UNSIGNED(field=f"/{name}", rule=_PROFILE_IDS[kind]))
+    try:
+        message = canonical.jcs(content)
+    except canonical.NoCanonicalFormError as error:
+        findings.append(Code.CANONICAL_IMPOSSIBLE(str(error)))
+        return Fact(Case(kind, tuple(findings), key_id, algorithm), receipt_id)
+
+    digest = sha256(message).hexdigest()
+    findings.append(_DIGEST_MATCHES if digest == anchor.get("digest") else _DIGEST_MISMATCH)
+    value = decode_base64(signature.get("value"))
+    tried: tuple[str, ...] = ()
+    signed, verified_by = False, None
+    if not value or (algorithm == ML_DSA and len(value) != SIGNATURE_BYTES[ML_DSA]):
+        findings.append(_NO_SIGNATURE)
+    elif key_id is not None and algorithm != ED25519:
+        signed = True
+        tried, verified_by = try_key(policy, (STRATALIZE, key_id), algorithm, value, message)
+    pending = anchor.get("anchor_status") == "pending"
+    case = Case(kind, tuple(findings), key_id, algorithm, signed, tried, verified_by, None, pending)
+    signed_at = instants.parse(signature.get("signed_at"))
+    anchor_tx = hash_hex(anchor.get("anchor_tx_hash"))
+    return Fact(case, receipt_id or digest, digest, signed_at, anchor_tx=anchor_tx)
+
+
+def output_hash(value: Any) -> str | None:
+    return hash_hex(value.removeprefix("sha256:")) if type(value) is str else None
+
+
+def _add_named_fields(fact: Fact, receipt: Json, policy: Policy) -> None:
+    """Copy the members that the policy points at. An unsigned member is never copied."""
+    for name, path in policy.field_paths.items():
+        if path[0] in (*_UNSIGNED_IN_GSR, "signature", "anchor"):
+            continue
+        value = dig(receipt, path)
+        is_number = isinstance(value, int | float) and type(value) is not bool
+        text = canonical.jcs(value).decode() if is_number else label(value)
+        if name != "payment_reference":
+            setattr(fact, name, text)
+        elif text is not None:
+            fact.single_use = hash_hex(text) or text
+
+
+def _native_verdict(findings: Findings, key: Key | None, _: int | None) -> str | None:
+    seen = {finding.code for finding in findings}
+    if seen & {Code.VERSION_UNSUPPORTED.name, Code.SIGNATURE_NOT_CHECKED.name}:
+        return None
+    if key is None:
+        return "key_unresolved"
+    if Code.SIGNATURE_VALID.name not in seen:
+        return "signature_invalid"
+    return "verified" if Code.DIGEST_MATCHES.name in seen else "digest_invalid"
+
+
+_WITNESSES = {codes.ANCHOR: "anchor witness", codes.OUTCOME: "outcome witness"}
+
+GSR = Profile(
+    "gsr",
+    _is_gsr,
+    _examine_gsr,
+    STRATALIZE,
+    time_source="unsigned",
+    awaits={codes.OUTPUT: "retained output", codes.GOVERNANCE: "governance decision", **_WITNESSES},
+    native_verdict=_native_verdict,
+    caveat="A GSR's signed_at and anchor status are not signed, and it does not prove that the payment settled.",
+)
+ACR = Profile(
+    "acr",
+    _is_acr,
+    _examine_acr,
+    STRATALIZE,
+    time_source="unsigned",
+    awaits={codes.STEP_ROOT: "step output hashes", codes.SCOPE_ROOT: "scope steps", **_WITNESSES},
+    unresolvable=("mandate", "completion attestation", "acceptance criteria"),
+    native_verdict=_native_verdict,
+    caveat="An ACR attests that a run completed under its bindings, not that its outputs are correct.",
+)

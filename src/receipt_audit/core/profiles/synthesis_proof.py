@@ -1,0 +1,117 @@
+"""Saved `merkle-proof` replies. Their own `valid` and on-chain members are never read as proof."""
+
+from hashlib import sha256
+from typing import Any
+
+from receipt_audit.core import canonical, instants, merkle
+from receipt_audit.core.facts import Case, Fact
+from receipt_audit.core.profiles.profile import Profile, Review
+from receipt_audit.core.profiles.stratalize import output_hash
+from receipt_audit.core.strict_json import Json
+from receipt_audit.core.text import dig, hash_hex, label
+from receipt_audit.core.trust.keys import Key
+from receipt_audit.core.trust.policy import Policy
+from receipt_audit.schemas import codes
+from receipt_audit.schemas.codes import Code
+from receipt_audit.schemas.findings import Finding, Findings
+
+NAME = "synthesis-proof"
+
+_PENDING = Case(NAME, (Code.BATCH_PENDING(),), pending=True)
+_MATCHES = Case(NAME, (Code.PATH_MATCHES(field="/local_proof/proof_path"),))
+_MISMATCH = Case(NAME, (Code.PATH_MISMATCH(field="/local_proof/proof_path"),))
+_MALFORMED = Case(
+    NAME,
+    (
+        Code.PROOF_MALFORMED(
+            "The leaf, the root and each sibling must be 32 bytes in hex.", field="/local_proof"
+        ),
+    ),
+)
+
+
+def _is_proof(document: Json) -> bool:
+    return "local_proof" in document or document.get("reason") == "pending_anchor"
+
+
+def _examine(reply: Json, _: Policy) -> Fact:
+    synthesis_id = label(reply.get("synthesis_id"))
+    fact = Fact(_MALFORMED, synthesis_id, event_id=synthesis_id)
+    fact.signed_at = instants.parse(reply.get("created_at"))
+    fact.output_hash = output_hash(reply.get("output_hash"))
+    proof = reply.get("local_proof")
+    if proof is None and reply.get("reason") == "pending_anchor":
+        fact.case = _PENDING
+        return fact
+    if type(proof) is not dict or type(path := proof.get("proof_path")) is not list:
+        return fact
+    leaf, root = hash_hex(proof.get("leaf_hash")), hash_hex(proof.get("merkle_root"))
+    siblings = [sibling for sibling in map(_sibling, path) if sibling is not None]
+    if leaf is None or root is None or len(siblings) < len(path):
+        return fact
+    members = {name: value for name, value in reply.items() if type(value) in (str, int)}
+    try:
+        fact.body = canonical.jcs({"leaf": leaf, "members": members})
+    except canonical.NoCanonicalFormError as error:
+        fact.case = Case(NAME, (Code.CANONICAL_IMPOSSIBLE(str(error)),))
+        return fact
+    fact.case = _MATCHES if merkle.root_from_path(leaf, siblings) == root else _MISMATCH
+    fact.signed_sha256 = sha256(
+        canonical.jcs([synthesis_id, fact.output_hash, leaf, root])
+    ).hexdigest()
+    fact.anchor_root = root
+    fact.anchor_tx = hash_hex(dig(reply, ("on_chain_proof", "tx_hash")))
+    return fact
+
+
+def _sibling(entry: Any) -> str | None:
+    """Pairs are sorted, so a sibling's `position` says nothing."""
+    return hash_hex(entry.get("data") if type(entry) is dict else entry)
+
+
+def _templates(policy: Policy) -> list[str]:
+    return [issuer.synthesis_leaf for issuer in policy.stratalize_issuers if issuer.synthesis_leaf]
+
+
+def _review(_case: Case, _id: str | None, body: Json, policy: Policy) -> Findings:
+    """A proof names no issuer, so it fails only where every issuer's template refutes it."""
+    findings = [_leaf(template, body) for template in _templates(policy)]
+    if passed := [finding for finding in findings if finding.result == "pass"]:
+        return (passed[0],)
+    if len(findings) < len(policy.stratalize_issuers):
+        return (Code.CONSTRUCTION_UNMATCHED(check=codes.LEAF),)
+    return (max(findings, key=lambda finding: finding.result == "unknown"),)
+
+
+def _leaf(template: str, body: Json) -> Finding:
+    rule = f"synthesis_leaf = {template}"
+    try:
+        text = template.format_map(body["members"])
+    except KeyError as error:
+        detail = f"The record lacks the member {error}, which the leaf template needs."
+        return Code.EVIDENCE_UNUSABLE(detail, rule=rule, check=codes.LEAF)
+    code = (
+        Code.LEAF_MATCHES
+        if merkle.keccak(text.encode()).hex() == body["leaf"]
+        else Code.LEAF_MISMATCH
+    )
+    return code(field="/local_proof/leaf_hash", rule=rule)
+
+
+def _native_verdict(findings: Findings, _key: Key | None, _claimed: int | None) -> str | None:
+    seen = {finding.code for finding in findings}
+    if Code.BATCH_PENDING.name in seen:
+        return None
+    return "verified" if Code.PATH_MATCHES.name in seen else "merkle_invalid"
+
+
+PROOF = Profile(
+    NAME,
+    _is_proof,
+    _examine,
+    time_source="unsigned",
+    awaits={codes.LEAF: "leaf template", codes.ANCHOR: "anchor witness"},
+    native_verdict=_native_verdict,
+    review=Review(lambda policy: bool(_templates(policy)), _review),
+    caveat="A synthesis proof shows that an artifact was in a witnessed batch, not who made it.",
+)

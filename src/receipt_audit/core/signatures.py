@@ -1,0 +1,104 @@
+"""Signature checks, on `cryptography` and libsodium."""
+
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+import pybase64
+from cryptography.exceptions import InvalidSignature
+from cryptography.hazmat.primitives import hashes
+from cryptography.hazmat.primitives.asymmetric import ec, mldsa, utils
+from nacl import bindings as sodium
+from nacl import exceptions as sodium_errors
+
+ML_DSA = "ML-DSA-65"
+ED25519 = "Ed25519"
+ES256 = "ES256"
+SIGNATURE_BYTES = {ML_DSA: 3309, ED25519: 64, ES256: 64}
+
+_IDENTITY = b"\x01" + bytes(31)
+
+#: Takes the signature, then the message.
+Verifier = Callable[[bytes, bytes], bool]
+
+
+@lru_cache(maxsize=4096)
+def verifier(algorithm: str, key: bytes) -> Verifier:
+    """Load a public key once. Raises ValueError where the bytes are no key of the algorithm."""
+    return {ML_DSA: _ml_dsa, ED25519: _ed25519, ES256: _es256}[algorithm](key)
+
+
+def _ml_dsa(key: bytes) -> Verifier:
+    check = mldsa.MLDSA65PublicKey.from_public_bytes(key).verify
+
+    def verify(signature: bytes, message: bytes) -> bool:
+        try:
+            check(signature, message)
+        except InvalidSignature:
+            return False
+        return True
+
+    return verify
+
+
+def _ed25519(key: bytes) -> Verifier:
+    if len(key) != 32:
+        raise ValueError("an Ed25519 key has 32 bytes")
+
+    def verify(signature: bytes, message: bytes) -> bool:
+        # libsodium is cofactorless and refuses a large S and a small-order R. With a prime-order
+        # key, a pass also puts R in the subgroup, so ScoreCompute's test of R needs no call.
+        try:
+            return (
+                len(signature) == 64
+                and sodium.crypto_sign_open(signature + message, key) == message
+            )
+        except sodium_errors.BadSignatureError:
+            return False
+
+    return verify
+
+
+def _es256(key: bytes) -> Verifier:
+    check = ec.EllipticCurvePublicKey.from_encoded_point(ec.SECP256R1(), key).verify
+    scheme = ec.ECDSA(hashes.SHA256())
+
+    def verify(signature: bytes, message: bytes) -> bool:
+        # OATI has no low-S rule: about half of its genuine signatures have a high S.
+        r, s = int.from_bytes(signature[:32]), int.from_bytes(signature[32:])
+        try:
+            check(utils.encode_dss_signature(r, s), message, scheme)
+        except InvalidSignature:
+            return False
+        return len(signature) == 64
+
+    return verify
+
+
+def is_weak_ed25519(key: bytes, *, allow_mixed_order: bool = False) -> bool:
+    """Tell whether a key is off the curve, not canonically encoded, or of the wrong order."""
+    if not allow_mixed_order:
+        return not sodium.crypto_core_ed25519_is_valid_point(key)
+    try:
+        point = canonical = sodium.crypto_core_ed25519_add(key, _IDENTITY)
+    except sodium_errors.RuntimeError:
+        return True
+    for _ in range(3):
+        point = sodium.crypto_core_ed25519_add(point, point)
+    return canonical != key or point == _IDENTITY
+
+
+def decode_base64(text: Any) -> bytes | None:
+    """Decode base64url or base64, padded or not. Anything else gives None."""
+    if type(text) is not str:
+        return None
+    try:
+        return pybase64.b64decode(text + "=" * (-len(text) % 4), b"-_", True)
+    except ValueError:
+        return None
+
+
+def decode_canonical_base64(text: Any) -> bytes | None:
+    """Decode padded base64 in the only spelling that its bytes have."""
+    data = decode_base64(text)
+    return data if data is not None and pybase64.b64encode_as_string(data) == text else None

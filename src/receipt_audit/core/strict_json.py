@@ -1,0 +1,107 @@
+"""Parse JSON strictly, into values that `canonical` can write at native speed."""
+
+import json
+import math
+import re
+from decimal import Decimal
+from typing import Any
+
+import jiter
+
+from receipt_audit.core import limits
+from receipt_audit.core.text import printable
+from receipt_audit.schemas.codes import Code
+from receipt_audit.schemas.findings import Finding
+
+Json = dict[str, Any]
+
+_EXACT = 2**53
+_SURROGATE_ESCAPE = re.compile(rb"\\u[dD][89a-fA-F]")
+
+
+class AwkwardNumber(float):
+    """A binary64 that orjson would print otherwise than ECMAScript does."""
+
+
+class RefusedError(ValueError):
+    """The bytes are not JSON that every reader would agree on."""
+
+    def __init__(self, finding: Finding) -> None:
+        super().__init__(finding.detail)
+        self.finding = finding
+
+
+def parse(data: bytes) -> tuple[Any, bool]:
+    """Return the value, with binary64 numbers, and whether any integer lost digits to that."""
+    if len(data) > limits.RECORD_BYTES:
+        raise RefusedError(Code.RECORD_TOO_LARGE())
+    try:
+        holder = [jiter.from_json(data, catch_duplicate_keys=True, cache_mode="keys")]
+    except ValueError as error:
+        holder = [_parse_refused(data, str(error))]
+    rounded = _to_binary64(holder, 0)
+    return holder[0], rounded
+
+
+def _parse_refused(data: bytes, reason: str) -> Any:
+    """Name the cause of a refusal. Unpaired surrogates are none: ScoreCompute allows them."""
+    try:
+        text = data.decode()
+    except UnicodeDecodeError as error:
+        raise RefusedError(Code.RECORD_NOT_UTF8(f"Byte {error.start + 1} is not UTF-8.")) from None
+    if reason.startswith("recursion limit"):
+        raise RefusedError(Code.RECORD_TOO_DEEP())
+    if reason.startswith("Detected duplicate key"):
+        raise RefusedError(Code.RECORD_DUPLICATE_MEMBER(printable(f"{reason}.")))
+    if reason.startswith("number out of range"):
+        raise RefusedError(Code.RECORD_NUMBER_NOT_FINITE())
+    if _SURROGATE_ESCAPE.search(data):
+        try:
+            return json.loads(text, object_pairs_hook=_unique_members)
+        except RecursionError:
+            raise RefusedError(Code.RECORD_TOO_DEEP()) from None
+        except RefusedError:
+            raise
+        except ValueError as error:
+            reason = str(error)
+    raise RefusedError(Code.RECORD_NOT_JSON(f"Not JSON: {reason}."))
+
+
+def _unique_members(pairs: list[tuple[str, Any]]) -> Json:
+    members = dict(pairs)
+    if len(members) < len(pairs):
+        raise RefusedError(Code.RECORD_DUPLICATE_MEMBER())
+    return members
+
+
+def _to_binary64(node: Any, depth: int) -> bool:
+    """Mend numbers in place and enforce the depth. This loop runs for every value of a store."""
+    if depth > limits.DEPTH:
+        raise RefusedError(Code.RECORD_TOO_DEEP())
+    rounded = False
+    for place, value in node.items() if type(node) is dict else enumerate(node):
+        kind = type(value)
+        if kind is str:
+            continue
+        if kind is dict or kind is list:
+            if _to_binary64(value, depth + 1):
+                rounded = True
+        elif kind is float:
+            if value.is_integer() or not (1e-5 <= abs(value) < _EXACT or abs(value) < 1e-6):
+                node[place] = _number(value)
+        elif kind is int and not -_EXACT < value < _EXACT:
+            node[place] = number = _number(value)
+            rounded = rounded or Decimal(repr(number)) != value
+    return rounded
+
+
+def _number(value: float) -> int | AwkwardNumber:
+    if abs(value) < _EXACT and value == int(value):
+        return int(value)
+    try:
+        number = AwkwardNumber(value)
+    except OverflowError:
+        raise RefusedError(Code.RECORD_NUMBER_NOT_FINITE()) from None
+    if not math.isfinite(number):
+        raise RefusedError(Code.RECORD_NUMBER_NOT_FINITE())
+    return number

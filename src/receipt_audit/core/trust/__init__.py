@@ -1,0 +1,1 @@
+"""What the auditor believes: keys, their histories, and the policy that names them."""

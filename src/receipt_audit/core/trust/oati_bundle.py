@@ -1,0 +1,210 @@
+"""Read OATI trust bundles: each key with its issuer chain and its revocations."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import msgspec
+
+from receipt_audit.core import instants, limits, signatures
+from receipt_audit.core.signatures import ED25519, ES256
+from receipt_audit.core.trust.keys import OATI, Key, Revocation, Window, fingerprint
+from receipt_audit.schemas.codes import Code
+from receipt_audit.schemas.findings import Finding
+
+SKEW = 30 * instants.SECOND
+ALGORITHMS = {"EdDSA": ED25519, "ES256": ES256}
+
+
+class _Lifetime(msgspec.Struct, kw_only=True):
+    """A defect here makes receipts unknown instead of refusing the bundle, so types are loose."""
+
+    id: str
+    status: Any = None
+    valid_from: Any = None
+    valid_until: Any = None
+    revoked_at: Any = None
+    proof_status: Any = "verified"
+
+
+class _KeyRecord(_Lifetime, kw_only=True):
+    controller: str
+    issuer: str
+    algorithm: str
+    public_key_jwk: dict[str, Any]
+
+
+class _IssuerRecord(_Lifetime, kw_only=True):
+    parent: str | None = None
+
+
+class _RevocationRecord(msgspec.Struct, frozen=True):
+    target: str
+    status: str
+    effective_at: str | None = None
+
+
+class Bundle(msgspec.Struct):
+    trust_anchors: list[str]
+    keys: list[_KeyRecord]
+    issuers: list[_IssuerRecord] = []
+    revocations: list[_RevocationRecord] = []
+    unavailable_targets: list[str] = []
+
+
+class Withdrawal(NamedTuple):
+    """An id that is not in good standing: revoked or suspended since `at`, or in doubt."""
+
+    at: int | None = None
+    #: Why the status is unknown. None where the id is plainly revoked or suspended.
+    doubt: str | None = None
+
+
+def read_bundle(document: Any) -> Bundle:
+    bundle = msgspec.convert(document, Bundle)
+    for records in (bundle.keys, bundle.issuers):
+        for name, count in Counter(record.id for record in records).items():
+            if count > 1:
+                raise ValueError(f"the bundle has {count} records with the id {name}")
+    return bundle
+
+
+def withdrawals(bundles: Iterable[Bundle]) -> dict[str, Withdrawal]:
+    """Pool the revocations, so that one bundle cannot hide what another revokes."""
+    records: Counter[_RevocationRecord] = Counter()
+    found = {}
+    for bundle in bundles:
+        records |= Counter(bundle.revocations)
+        for target in bundle.unavailable_targets:
+            found[target] = Withdrawal(doubt="its revocation status is unavailable")
+    by_target = defaultdict(list)
+    for record in records.elements():
+        by_target[record.target].append(record)
+    for target, (record, *others) in by_target.items():
+        at = instants.parse(record.effective_at)
+        if others:
+            found[target] = Withdrawal(doubt="it has more than one revocation record")
+        elif record.status not in ("good", "suspended", "revoked"):
+            found[target] = Withdrawal(doubt="its revocation record has an unknown status")
+        elif at is None and record.effective_at is not None:
+            found[target] = Withdrawal(doubt="its revocation record has an unreadable time")
+        elif record.status != "good":
+            found.setdefault(target, Withdrawal(at))
+    return found
+
+
+def oati_keys(bundle: Bundle, withdrawn: dict[str, Withdrawal]) -> list[Key]:
+    issuers = {record.id: record for record in bundle.issuers}
+    keys = []
+    for record in bundle.keys:
+        standing = _Standing(withdrawn)
+        standing.add_key(record)
+        standing.add_chain(record.issuer, issuers, bundle.trust_anchors)
+        algorithm = ALGORITHMS.get(record.algorithm, record.algorithm)
+        material = _material(algorithm, record.public_key_jwk)
+        flaw = _flaw(algorithm, material)
+        key = Key(
+            OATI,
+            record.id,
+            algorithm,
+            material,
+            fingerprint(material),
+            unusable=bool(flaw),
+            objections=(*flaw, *standing.objections),
+            windows=tuple(standing.windows),
+            revocations=tuple(standing.revocations),
+            revoked_undated=standing.revoked_undated,
+            controller=record.controller,
+            parent=record.issuer,
+        )
+        keys.append(key)
+    return keys
+
+
+def _material(algorithm: str, jwk: dict[str, Any]) -> bytes:
+    """Return the raw key, or no bytes where the JWK does not fit the algorithm."""
+    x, y = (signatures.decode_base64(jwk.get(name)) or b"" for name in "xy")
+    shape = (algorithm, jwk.get("kty"), jwk.get("crv"))
+    if shape == (ED25519, "OKP", "Ed25519"):
+        return x
+    if shape == (ES256, "EC", "P-256") and len(x) == len(y) == 32:
+        return b"\x04" + x + y
+    return b""
+
+
+def _flaw(algorithm: str, material: bytes) -> list[Finding]:
+    try:
+        signatures.verifier(algorithm, material)
+    except (KeyError, ValueError):
+        return [Code.KEY_RECORD_DEFECTIVE("The key's JWK is no public key of its algorithm.")]
+    if algorithm == ED25519 and signatures.is_weak_ed25519(material, allow_mixed_order=True):
+        return [Code.KEY_WEAK()]
+    return []
+
+
+class _Standing:
+    """Gathers what the bundle holds against one key, from the key up to its anchor."""
+
+    def __init__(self, withdrawn: dict[str, Withdrawal]) -> None:
+        self.withdrawn = withdrawn
+        self.objections: list[Finding] = []
+        self.windows: list[Window] = []
+        self.revocations: list[Revocation] = []
+        self.revoked_undated = False
+
+    def add_key(self, record: _KeyRecord) -> None:
+        if record.status not in ("active", "retired", "revoked"):
+            self._defect(record, "has no known status")
+        if record.valid_from is None:
+            self._defect(record, "has no valid_from")
+        if record.status == "retired" and record.valid_until is None:
+            self._defect(record, "is retired without a valid_until")
+        self._add(record, revoked=record.status == "revoked")
+
+    def add_chain(
+        self, name: str | None, issuers: dict[str, _IssuerRecord], anchors: list[str]
+    ) -> None:
+        for _ in range(limits.CHAIN_STEPS + 1):
+            if name in anchors:  # An anchor's own record is ignored.
+                self._withdraw(name, [], of_issuer=True)
+                return
+            if name not in issuers:
+                detail = f"The chain of issuers ends at {name or 'an issuer with no parent'}."
+                break
+            self._add(issuers[name], revoked=issuers[name].status != "active")
+            name = issuers[name].parent
+        else:
+            detail = f"The chain of issuers is cyclic or longer than {limits.CHAIN_STEPS} steps."
+        self.objections.append(Code.ISSUER_NOT_TRUSTED(detail, rule="OATI issuer chain"))
+
+    def _add(self, record: _Lifetime, *, revoked: bool) -> None:
+        of_issuer = isinstance(record, _IssuerRecord)
+        texts = (record.valid_from, record.valid_until, record.revoked_at)
+        start, end, revoked_at = times = [instants.parse(text) for text in texts]
+        if times.count(None) != texts.count(None):
+            self._defect(record, "has an unreadable time")
+        if record.proof_status != "verified":
+            self._defect(record, "is not verified")
+        issuer = record.id if of_issuer else None
+        self.windows.append(Window("OATI validity, with 30 s of skew", start, end, SKEW, issuer))
+        dates = [revoked_at] if revoked or revoked_at is not None else []
+        self._withdraw(record.id, dates, of_issuer=of_issuer)
+
+    def _withdraw(self, name: str, dates: list[int | None], *, of_issuer: bool) -> None:
+        if (withdrawal := self.withdrawn.get(name)) is not None:
+            if withdrawal.doubt:
+                self._doubt(f"{name}: {withdrawal.doubt}.")
+            else:
+                dates = [*dates, withdrawal.at]
+        if dated := [at for at in dates if at is not None]:
+            self.revocations.append(Revocation(min(dated), name, of_issuer))
+        elif dates and of_issuer:
+            self._doubt(f"{name} is revoked or suspended, with no date.")
+        elif dates:
+            self.revoked_undated = True
+
+    def _doubt(self, detail: str) -> None:
+        self.objections.append(Code.REVOCATION_UNAVAILABLE(detail, rule="OATI revocation"))
+
+    def _defect(self, record: _Lifetime, problem: str) -> None:
+        self.objections.append(Code.KEY_RECORD_DEFECTIVE(f"The record of {record.id} {problem}."))

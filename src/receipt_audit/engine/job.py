@@ -1,0 +1,166 @@
+"""What every task of a run is told, and the small files through which stages inform each other."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar
+
+import msgspec
+
+from receipt_audit.archives.reader import Piece, Problem
+from receipt_audit.core.judge import Clock
+from receipt_audit.core.text import Path
+from receipt_audit.core.trust.policy import Policy
+from receipt_audit.schemas.manifest import Counts, FactsPart
+from receipt_audit.storage import files
+from receipt_audit.storage.runs import Run
+
+T = TypeVar("T")
+Status = Literal["read", "reused", "damaged", "unreadable", "skipped"]
+
+
+@dataclass(frozen=True)
+class Job:
+    #: The output folder, the new run's folder, and where its stages leave things for each other.
+    out: str
+    run_dir: str
+    work: str
+    #: Where new facts go, and the marks from which a killed run resumes. A dry run has its own.
+    scratch: str
+    policy: Policy
+    receipt_at: Path
+    #: The digest of the verifier and of every setting that changes what is extracted.
+    extraction: str
+    previous: Run | None
+    workers: int
+
+    @property
+    def marks(self) -> str:
+        return files.join(self.scratch, "work", "marks")
+
+    def save(self, name: str, value: Any) -> None:
+        files.write(files.join(self.work, name), msgspec.msgpack.encode(value))
+
+    def load(self, name: str, kind: type[T]) -> T:
+        return msgspec.msgpack.decode(files.read(files.join(self.work, name)), type=kind)
+
+
+class Segment(msgspec.Struct, array_like=True, gc=False):
+    """The rows of one facts part that came from one piece of an archive."""
+
+    part: str
+    source: str
+    #: The lines of the archive before that piece.
+    lines_before: int = 0
+
+
+class Reading(msgspec.Struct, gc=False, omit_defaults=True):
+    """What came of reading an archive's content once. Later runs reuse it."""
+
+    sha256: str
+    extraction: str
+    keyring: str
+    records: int
+    receipts: int
+    evidence: int
+    segments: tuple[Segment, ...]
+    problems: tuple[Problem, ...] = ()
+
+
+class Archive(msgspec.Struct, gc=False, omit_defaults=True):
+    path: str
+    size: int | None = None
+    version: str = ""
+    status: Status = "read"
+    detail: str | None = None
+    reading: Reading | None = None
+    #: It may hold receipts that this run did not see, so their absence is no deletion.
+    unread: bool = False
+    #: The pieces that are to be read, by id.
+    pieces: tuple[str, ...] = ()
+
+
+class Assignment(msgspec.Struct, array_like=True, gc=False):
+    """A piece of an archive, for one task to read."""
+
+    id: str
+    path: str
+    size: int
+    version: str
+    piece: Piece
+    cost: int
+
+
+class PieceResult(msgspec.Struct, array_like=True, gc=False):
+    id: str
+    source: str
+    sha256: str | None = None
+    records: int = 0
+    receipts: int = 0
+    evidence: int = 0
+    lines: int = 0
+    parts: tuple[str, ...] = ()
+    problems: tuple[Problem, ...] = ()
+    #: Why the storage would not give it up.
+    failure: str | None = None
+
+
+class Mark(msgspec.Struct):
+    """What a finished reading task leaves behind."""
+
+    pieces: list[PieceResult]
+    parts: dict[str, FactsPart]
+
+
+class Plan(msgspec.Struct):
+    archives: list[Archive]
+    tasks: list[str]
+    #: Pieces that a killed run finished, and the parts of all facts that are reused.
+    resumed: Mark
+    #: The parts of this run's `witnesses` table, and the number of each kind of witness.
+    witness_parts: list[str]
+    witnesses: dict[str, int]
+
+
+class Placement(msgspec.Struct, array_like=True, gc=False):
+    """Where in this run's store the rows of a segment lie."""
+
+    source: str
+    archive: str
+    lines_before: int
+    stale: bool
+
+
+class Shard(msgspec.Struct):
+    address: str
+    placements: list[Placement]
+
+
+class Layout(msgspec.Struct):
+    """How the stages after the reading are cut into tasks."""
+
+    shards: int
+    buckets: int
+    clock: Clock
+    #: The kinds of fact in the store, and the kinds of witness in the policy.
+    kinds: frozenset[str]
+    witness_parts: list[str]
+    facts: dict[str, FactsPart]
+
+
+class Tally:
+    """The counts and the parts of one task. A run's totals are the sum of its tallies."""
+
+    def __init__(self) -> None:
+        self.counts: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        self.parts: dict[str, str] = {}
+
+    def add(self, counts: Counts, parts: dict[str, str]) -> None:
+        for subject, values in counts.items():
+            self.counts[subject].update(values)
+        self.parts |= parts
+
+    def totals(self) -> Counts:
+        return {
+            subject: dict(sorted((+values).items()))
+            for subject, values in sorted(self.counts.items())
+        }

@@ -1,0 +1,133 @@
+"""Decide which stored facts still hold, so that their archives need not be verified again."""
+
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from hashlib import sha256
+from importlib import metadata, resources
+
+import msgspec
+
+from receipt_audit.archives.reader import suffixes
+from receipt_audit.core.facts import Case
+from receipt_audit.core.judge import wants_new_key
+from receipt_audit.core.text import Path
+from receipt_audit.core.trust.policy import Policy
+from receipt_audit.engine import columns, facts_table
+from receipt_audit.engine.job import Archive, Job, Reading
+from receipt_audit.errors import StorageError
+from receipt_audit.storage import files, runs, upkeep
+
+#: The code and the libraries that establish facts. A change to any of them makes facts stale.
+_EXTRACTING = {
+    "receipt_audit.core": "canonical evidence examine facts instants limits merkle signatures strict_json text",
+    "receipt_audit.core.profiles": "",
+    "receipt_audit.archives": "containers exports framing reader streams",
+    "receipt_audit.schemas": "codes",
+    "receipt_audit.engine": "facts_table",
+}
+_LIBRARIES = (
+    "cryptography",
+    "pynacl",
+    "jiter",
+    "orjson",
+    "rfc8785",
+    "jsonschema-rs",
+    "safe-pysha3",
+    "pybase64",
+)
+_SMALL_FILE = 64 * 1024
+
+
+@cache
+def _verifier_digest() -> str:
+    digest = sha256(" ".join(map(metadata.version, _LIBRARIES)).encode())
+    for package, modules in _EXTRACTING.items():
+        for file in sorted(resources.files(package).iterdir(), key=lambda file: file.name):
+            if file.name.endswith(".py") and (not modules or file.name[:-3] in modules.split()):
+                digest.update(file.read_bytes())
+    return digest.hexdigest()
+
+
+def extraction_digest(policy: Policy, receipt_at: Path) -> str:
+    settings = (_verifier_digest(), receipt_at, policy.critical_paths, policy.field_paths)
+    return sha256(msgspec.json.encode(settings, order="sorted")).hexdigest()[:32]
+
+
+class Reusable:
+    """The last run's readings, each checked against its manifest and against this run's keys."""
+
+    def __init__(self, job: Job, earlier: list[Archive]) -> None:
+        self._job = job
+        self._earlier = [archive for archive in earlier if archive.reading is not None]
+        readings = [archive.reading for archive in earlier if archive.reading is not None]
+        parts = {segment.part for reading in readings for segment in reading.segments}
+        expected = {runs.facts_address(job.out, part): part for part in parts}
+        #: Parts that are gone or altered.
+        self.spoiled = {expected[address] for address in upkeep.altered(expected)}
+        to_scan = {
+            segment.part
+            for reading in readings
+            if reading.keyring != job.policy.keyring_digest and reading.extraction == job.extraction
+            for segment in reading.segments
+        }
+        self._wanting = {
+            source for part in to_scan - self.spoiled for source in self._wanting_keys(part)
+        }
+
+    def intact(self, reading: Reading) -> bool:
+        return not any(segment.part in self.spoiled for segment in reading.segments)
+
+    def current(self, reading: Reading | None) -> Reading | None:
+        """Return the reading if a new one would give the same facts."""
+        if (
+            reading is None
+            or reading.extraction != self._job.extraction
+            or not self.intact(reading)
+        ):
+            return None
+        if any(segment.source in self._wanting for segment in reading.segments):
+            return None
+        reading.keyring = self._job.policy.keyring_digest
+        return reading
+
+    def adopt(self, archives: list[Archive]) -> None:
+        """Give each archive whose content the last run read that reading, wherever it now lies."""
+        by_version, by_content, sizes = {}, {}, set()
+        for earlier in self._earlier:
+            if (reading := self.current(earlier.reading)) is not None:
+                by_content[reading.sha256, suffixes(earlier.path)] = reading
+                sizes.add(earlier.size)
+                if files.is_remote(earlier.path) and earlier.version:
+                    by_version[earlier.path, earlier.size, earlier.version] = reading
+
+        def look_up(archive: Archive) -> None:
+            if files.is_remote(archive.path):
+                archive.reading = by_version.get((archive.path, archive.size, archive.version))
+                return
+            try:
+                archive.reading = by_content.get(
+                    (files.sha256(archive.path), suffixes(archive.path))
+                )
+            except StorageError:
+                return  # The reading task tries again, and reports it.
+
+        candidates = [archive for archive in archives if archive.size in sizes]
+        # Threads pay off where hashing, which releases the interpreter, outweighs opening.
+        with ThreadPoolExecutor(self._job.workers) as pool:
+            large = pool.map(look_up, (a for a in candidates if (a.size or 0) > _SMALL_FILE))
+            for archive in candidates:
+                if (archive.size or 0) <= _SMALL_FILE:
+                    look_up(archive)
+            list(large)
+
+    def _wanting_keys(self, part: str) -> list[str]:
+        """List the sources in a part that have a receipt which a newly supplied key could decide."""
+        table = facts_table.read(runs.facts_address(self._job.out, part), ("source", "case"))
+        wanting = columns.where(
+            table["case"],
+            lambda text: (
+                text is not None
+                and wants_new_key(msgspec.json.decode(text, type=Case), self._job.policy)
+            ),
+        )
+        return list(set(table["source"].filter(wanting).to_pylist()))

@@ -1,0 +1,109 @@
+"""The costly stage: read pieces of archives, verify their records, and store the facts."""
+
+import time
+from collections.abc import Iterator
+
+import msgspec
+
+from receipt_audit.archives.reader import ArchiveReader, ChangedError
+from receipt_audit.core.examine import examine
+from receipt_audit.core.facts import Fact, Record
+from receipt_audit.core.limits import MIB
+from receipt_audit.core.profiles import is_evidence
+from receipt_audit.core.text import printable
+from receipt_audit.engine import facts_table
+from receipt_audit.engine.job import Assignment, Job, Mark, PieceResult
+from receipt_audit.errors import StorageError
+from receipt_audit.schemas.manifest import FactsPart
+from receipt_audit.storage import files
+
+_PART_ROWS = 60_000
+_PART_BYTES = 48 * MIB
+_RETRY_AFTER_SECONDS = (0.2, 1.0)
+
+
+class _ReadFailedError(Exception):
+    """Keeps a failure to read an archive apart from a failure to write our own files."""
+
+    def __init__(self, cause: StorageError) -> None:
+        super().__init__(str(cause))
+        self.may_pass = not isinstance(cause, ChangedError | files.NotFoundError)
+
+
+class _Parts:
+    """Gathers facts, and writes a part whenever there are enough."""
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self.facts: list[Fact] = []
+        self.sources: list[str] = []
+        self.body_bytes = 0
+        self.written: dict[str, FactsPart] = {}
+        self.by_source: dict[str, tuple[str, ...]] = {}
+
+    def flush(self) -> None:
+        if self.facts:
+            digest, part = facts_table.write(self.job, self.facts, self.sources)
+            self.written[digest] = part
+            for source in dict.fromkeys(self.sources):
+                self.by_source[source] = (*self.by_source.get(source, ()), digest)
+        self.facts.clear()
+        self.sources.clear()
+        self.body_bytes = 0
+
+
+def verify_task(job: Job, index: int) -> None:
+    name, assignments = job.load(f"tasks/{index}", tuple[str, list[Assignment]])
+    if files.exists(files.join(job.marks, name)):
+        return
+    parts = _Parts(job)
+    results = [_read_with_retries(job, assignment, parts) for assignment in assignments]
+    parts.flush()
+    for result in results:
+        result.parts = parts.by_source.get(result.source, ())
+    files.write(files.join(job.marks, name), msgspec.msgpack.encode(Mark(results, parts.written)))
+
+
+def _read_with_retries(job: Job, assignment: Assignment, parts: _Parts) -> PieceResult:
+    """Each attempt has a source of its own, so the rows of a failed one are never used."""
+    attempt = 0
+    while True:
+        result = PieceResult(assignment.id, f"{assignment.id}.{attempt}")
+        try:
+            _read(job, assignment, parts, result)
+        except _ReadFailedError as error:
+            if not error.may_pass or attempt == len(_RETRY_AFTER_SECONDS):
+                return PieceResult(assignment.id, "", failure=printable(str(error)))
+            time.sleep(_RETRY_AFTER_SECONDS[attempt] if files.is_remote(assignment.path) else 0)
+            attempt += 1
+        else:
+            return result
+
+
+def _read(job: Job, assignment: Assignment, parts: _Parts, result: PieceResult) -> None:
+    reader = ArchiveReader(
+        assignment.path, job.receipt_at, assignment.piece, (assignment.size, assignment.version)
+    )
+    policy, source, facts, sources = job.policy, result.source, parts.facts, parts.sources
+    for record in _records(reader):
+        result.records += 1
+        for fact in examine(record, policy):
+            facts.append(fact)
+            sources.append(source)
+            if is_evidence(fact.case.kind):
+                result.evidence += 1
+            else:
+                result.receipts += 1
+            if fact.body or fact.validation_scope:
+                parts.body_bytes += len(fact.body or fact.validation_scope or "")
+        if len(facts) >= _PART_ROWS or parts.body_bytes >= _PART_BYTES:
+            parts.flush()
+    result.sha256, result.lines = reader.sha256, reader.lines
+    result.problems = (*filter(None, [reader.problem]), *reader.member_problems)
+
+
+def _records(reader: ArchiveReader) -> Iterator[Record]:
+    try:
+        yield from reader
+    except StorageError as error:
+        raise _ReadFailedError(error) from None

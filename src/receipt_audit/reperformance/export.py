@@ -1,0 +1,226 @@
+"""Gather the chosen receipts' exact bytes, evidence and trust material, and nothing about others."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from hashlib import sha256
+from typing import Any
+
+import msgspec
+
+from receipt_audit.analysis.database import Database, Row, connect
+from receipt_audit.archives.reader import ArchiveReader
+from receipt_audit.core import canonical, limits, strict_json
+from receipt_audit.core.evidence import LEAVES
+from receipt_audit.core.examine import examine, value_of
+from receipt_audit.core.facts import Fact, Record
+from receipt_audit.core.profiles import is_evidence
+from receipt_audit.core.text import Path, dig, split_pointer
+from receipt_audit.core.trust.policy import Policy
+from receipt_audit.errors import StorageError, UsageError
+from receipt_audit.reperformance import package
+from receipt_audit.reperformance.choosing import Selection, choose
+from receipt_audit.reperformance.package import Index, PackedIssuer, PackedReceipt, PackedRecord
+from receipt_audit.schemas.codes import Code
+from receipt_audit.schemas.findings import CLAIMS
+from receipt_audit.storage import trust_snapshot, upkeep
+from receipt_audit.storage.runs import Run
+
+_PLACE = "archive, record_sha256, signed_sha256, slot"
+_OWN_EVIDENCE = f"""
+    SELECT {_PLACE} FROM evidence WHERE receipt_id IN (SELECT receipt_id FROM chosen WHERE profile IN ('gsr', 'acr'))
+        OR event_id IN (SELECT event_id FROM chosen) ORDER BY ALL
+"""
+_WITNESSES = """
+    SELECT DISTINCT text FROM witnesses WHERE CASE WHEN witness = 'outcome'
+        THEN subject IN (SELECT receipt_id FROM chosen)
+        ELSE subject IN (SELECT coalesce(anchor_root, signed_sha256) FROM chosen UNION SELECT unnest($sources::TEXT[])) END
+    ORDER BY text
+"""
+_DOCUMENT_IDS = ("oati:receipt:", "oati:tx:", "oati:decision:", "oati:mandate:", "oati:claim:")
+
+
+def export(run: Run, selection: Selection) -> tuple[bytes, Index]:
+    upkeep.require_intact(run)
+    policy = trust_snapshot.policy_of(run)
+    shelf = _Shelf(policy, split_pointer(run.manifest.receipt_at or ""))
+    with connect(run, users_sql=selection.query is not None) as database:
+        how = choose(database, selection)
+        chosen = database.rows("FROM chosen ORDER BY archive, member, position, slot")
+        if any(row["reason"] == Code.RECORD_TOO_LARGE.name for row in chosen):
+            raise UsageError("a chosen record is past the size limit, so it cannot be packed")
+        shelf.add(chosen, database.rows(_OWN_EVIDENCE))
+        _add_mandates(database, shelf, {row["mandate_id"] for row in chosen})
+        sources = [fact.signed_sha256 for fact in shelf.evidence]
+        witnesses = [row["text"] for row in database.rows(_WITNESSES, sources=sources)]
+        findings = defaultdict(list)
+        for row in database.stream(
+            "SELECT * EXCLUDE (receipt_id) FROM findings WHERE record_id IN (SELECT record_id FROM chosen)"
+        ):
+            findings[row.pop("record_id")].append(row)
+        sightings = database.rows(
+            "SELECT signed_sha256, min(first_seen_at) AS time FROM evidence WHERE signed_sha256 IN (SELECT unnest($sources::TEXT[])) GROUP BY ALL",
+            sources=sources,
+        )
+    content = {name: record.data for name, record in shelf.records.items()}
+    content[package.WITNESSES] = b"".join(
+        msgspec.json.format(text.encode(), indent=-1) + b"\n" for text in witnesses
+    )
+    ids = {row["receipt_id"] for row in chosen} | {fact.id for fact in shelf.evidence}
+    issuers = []
+    for number, source in enumerate(policy.sources, 1):
+        name = f"trust/keys-{number}.json"
+        content[name] = _without_others(source.key_document, ids).encode()
+        issuers.append(
+            PackedIssuer(msgspec.structs.replace(source.settings, key_file=name), source.bare)
+        )
+    index = Index(
+        run_id=run.id,
+        run_time=run.manifest.time,
+        head=run.sha256,
+        selection=how,
+        issuers=issuers,
+        records=[
+            PackedRecord(name, record.at, record.rebuilt) for name, record in shelf.records.items()
+        ],
+        receipts=[
+            PackedReceipt(
+                _file(row["record_sha256"]),
+                row["slot"],
+                row["receipt_id"],
+                {name: row[name] for name in (*CLAIMS, "native_verdict")},
+                findings[row["record_id"]],
+            )
+            for row in chosen
+        ],
+        first_seen={
+            row["signed_sha256"]: row["first_seen_at"] for row in chosen if row["first_seen_at"]
+        }
+        | {row["signed_sha256"]: row["time"] for row in sightings if row["time"]},
+    )
+    return package.pack(index, content), index
+
+
+def _file(digest: str) -> str:
+    return f"records/{digest}.json"
+
+
+class _Shelf:
+    """The records of the package, read again from their archives."""
+
+    def __init__(self, policy: Policy, at: Path) -> None:
+        self.policy, self.at = policy, at
+        self.records: dict[str, Record] = {}
+        self.evidence: list[Fact] = []
+
+    def add(self, receipts: list[Row], evidence: list[Row]) -> None:
+        found = dict(self._fetch([*receipts, *evidence]))
+        self.records |= {
+            _file(row["record_sha256"]): found[row["record_sha256"]] for row in receipts
+        }
+        for row in evidence:
+            record = found[row["record_sha256"]]
+            facts = examine(record, self.policy)
+            fact = facts[row["slot"]]
+            self.evidence.append(fact)
+            if _file(row["record_sha256"]) not in self.records and not all(
+                is_evidence(f.case.kind) for f in facts
+            ):
+                record = self._cut_out(record, fact)
+            self.records[_file(sha256(record.data).hexdigest())] = record
+
+    def _fetch(self, rows: list[Row]) -> Iterator[tuple[str, Record]]:
+        """Find records by their digest, so that only the very bytes that were audited are packed."""
+        by_archive = defaultdict(set)
+        for row in rows:
+            by_archive[row["archive"]].add(row["record_sha256"])
+        for archive, wanted in by_archive.items():
+            for record in ArchiveReader(archive, self.at):
+                if (digest := sha256(record.data).hexdigest()) in wanted:
+                    wanted.remove(digest)
+                    yield digest, record
+                if not wanted:
+                    break
+            if wanted:
+                raise StorageError(
+                    f"{archive} no longer holds a chosen record as it was audited; run again first"
+                )
+
+    def _cut_out(self, record: Record, fact: Fact) -> Record:
+        """Take evidence out of a record that it shares with a receipt that was not chosen."""
+        owner = (
+            {"receipt_id": fact.id}
+            if fact.id
+            else {
+                "transaction_id" if fact.case.kind == "request" else "synthesis_id": fact.event_id
+            }
+        )
+        for part in _objects(value_of(record)[0]):
+            for candidate in (part, owner | part, owner | part | {"evidence": LEAVES}):
+                try:
+                    piece = Record(canonical.jcs(candidate))
+                except canonical.NoCanonicalFormError:
+                    continue
+                alone = [
+                    (f.case.kind, f.id, f.event_id, f.signed_sha256)
+                    for f in examine(piece, self.policy)
+                ]
+                if alone == [(fact.case.kind, fact.id, fact.event_id, fact.signed_sha256)]:
+                    return piece
+        raise UsageError(
+            f"evidence of {fact.id or fact.event_id} shares a record with another receipt; choose that one too"
+        )
+
+
+def _objects(wrapper: Any) -> Iterator[dict[str, Any]]:
+    if type(wrapper) is dict:
+        packaged = wrapper.get("evidence")
+        for part in (
+            wrapper.get("merkleLeaves"),
+            *(packaged if type(packaged) is list else [packaged]),
+        ):
+            if type(part) is dict:
+                yield part
+                yield from _objects(part)
+
+
+def _add_mandates(database: Database, shelf: _Shelf, ids: set[Any]) -> None:
+    """Follow mandates to their parents and state claims."""
+    seen: set[Any] = set()
+    for _ in range(limits.CHAIN_STEPS + 2):
+        if not (wanted := [name for name in ids - seen if type(name) is str]):
+            return
+        seen |= ids
+        before = len(shelf.evidence)
+        shelf.add(
+            [],
+            database.rows(
+                f"SELECT {_PLACE} FROM evidence WHERE source_id IN (SELECT unnest($ids::TEXT[])) ORDER BY ALL",
+                ids=wanted,
+            ),
+        )
+        bodies = [json.loads(fact.body) for fact in shelf.evidence[before:] if fact.body]
+        named = (
+            dig(body, path)
+            for body in bodies
+            for path in (("parent_mandate",), ("extensions", "rwa", "state_claim_id"))
+        )
+        ids = {name for name in named if type(name) is str}
+
+
+def _without_others(key_document: str, ids: Iterable[str | None]) -> str:
+    """An OATI bundle may revoke documents by id. Keep only what bears on this package."""
+    document, own = strict_json.parse(key_document.encode())[0], set(ids)
+    reduced = dict(document)
+    for name in ("revocations", "unavailable_targets"):
+        if "trust_anchors" in document and name in document:
+            targets = (
+                (entry, entry if type(entry) is str else entry["target"])
+                for entry in document[name]
+            )
+            reduced[name] = [
+                entry
+                for entry, target in targets
+                if target in own or not target.startswith(_DOCUMENT_IDS)
+            ]
+    return key_document if reduced == document else json.dumps(reduced, indent=2)

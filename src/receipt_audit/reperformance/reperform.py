@@ -1,0 +1,173 @@
+"""Verify a package again, offline, and compare the results with the exporter's."""
+
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import Any
+
+import msgspec
+
+from receipt_audit.core import instants
+from receipt_audit.core.audit import Witnesses, audit
+from receipt_audit.core.conclude import Verdict
+from receipt_audit.core.examine import examine
+from receipt_audit.core.facts import Fact, Record
+from receipt_audit.core.judge import Clock
+from receipt_audit.core.trust.policy import IssuerSource, Policy, build_policy
+from receipt_audit.errors import UsageError
+from receipt_audit.reperformance import package
+from receipt_audit.reperformance.package import Index, PackedReceipt
+from receipt_audit.schemas import codes
+from receipt_audit.schemas.codes import Code
+from receipt_audit.schemas.findings import CLAIMS, INTEGRITY_OF, Finding, roll_up
+from receipt_audit.schemas.manifest import KeyEntry
+from receipt_audit.schemas.policy import Witness
+from receipt_audit.storage.trust_files import Trust
+from receipt_audit.storage.trust_snapshot import key_entry
+
+
+@dataclass
+class Reperformed:
+    receipt_id: str | None
+    file: str
+    integrity: str | None
+    differences: list[str] = field(default_factory=list)
+    #: What rests on other receipts or on the exporter's own records, and so was taken on their word.
+    not_reperformed: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Reperformance:
+    index: Index | None = None
+    #: Ways in which the package is not as it was exported.
+    problems: list[str] = field(default_factory=list)
+    keys: list[KeyEntry] = field(default_factory=list)
+    receipts: list[Reperformed] = field(default_factory=list)
+
+    @property
+    def agrees(self) -> bool:
+        return not self.problems and not any(receipt.differences for receipt in self.receipts)
+
+
+def reperform(data: bytes, trust: Trust | None = None) -> Reperformance:
+    """With `trust`, the package's own keys, policy and witnesses are not used at all."""
+    try:
+        index, content, problems = package.unpack(data)
+    except package.AlteredError as error:
+        return Reperformance(problems=[str(error)])
+    result = Reperformance(index, problems)
+    try:
+        policy, witnesses = (
+            (trust.policy, trust.witnesses) if trust else _packed_trust(index, content)
+        )
+        stated = [
+            [
+                msgspec.convert(list(map(f.get, Finding.__struct_fields__)), Finding)
+                for f in r.findings
+            ]
+            for r in index.receipts
+        ]
+    except (UsageError, KeyError, ValueError) as error:
+        result.problems.append(f"its trust material or findings are unusable: {error}")
+        return result
+    if not index.receipts:
+        result.problems.append("it holds no receipt")
+    facts = {
+        (packed.file, fact.slot): fact
+        for packed in index.records
+        if packed.file in content
+        for fact in examine(
+            Record(content[packed.file], at=packed.at, rebuilt=packed.rebuilt), policy
+        )
+    }
+    clock = Clock(instants.from_datetime(datetime.now(UTC)))
+
+    def first_seen(fact: Fact) -> int | None:
+        time = index.first_seen.get(fact.signed_sha256 or "") if fact.case.verified_by else None
+        return None if time is None else instants.from_datetime(time)
+
+    listed = list(facts.values())
+    verdicts = dict(zip(facts, audit(listed, policy, witnesses, clock, first_seen), strict=True))
+    unaided = dict(zip(facts, audit(listed, policy, witnesses, clock), strict=True))
+    for receipt, findings in zip(index.receipts, stated, strict=True):
+        place = (receipt.file, receipt.slot)
+        if place not in facts or facts[place].id != receipt.receipt_id:
+            result.receipts.append(
+                Reperformed(
+                    receipt.receipt_id, receipt.file, None, ["the package does not hold it"]
+                )
+            )
+        else:
+            result.receipts.append(_compare(receipt, findings, verdicts[place], unaided[place]))
+    used = {(verdict.issuer, verdict.key_id) for verdict in verdicts.values()}
+    result.keys = [
+        key_entry(key) for _, key in sorted(policy.keys.items()) if (key.issuer, key.id) in used
+    ]
+    return result
+
+
+def _packed_trust(index: Index, content: dict[str, bytes]) -> tuple[Policy, Witnesses]:
+    sources = [
+        IssuerSource(i.settings, content[i.settings.key_file].decode(), i.bare)
+        for i in index.issuers
+    ]
+    witnesses: list[Any] = msgspec.json.Decoder(Witness).decode_lines(content[package.WITNESSES])
+    return build_policy(sources), Witnesses(witnesses)
+
+
+def _compare(
+    receipt: PackedReceipt, stated: list[Finding], verdict: Verdict, unaided: Verdict
+) -> Reperformed:
+    result = Reperformed(receipt.receipt_id, receipt.file, verdict.integrity)
+    if receipt.verdicts.get("integrity") != verdict.integrity:
+        result.differences.append(
+            f"integrity was {receipt.verdicts.get('integrity')}, and is {verdict.integrity} here"
+        )
+    for claim in CLAIMS:
+        own = [finding for finding in stated if finding.claim == claim]
+        follows = (
+            INTEGRITY_OF[roll_up(own)] if claim == "integrity" else roll_up(own) if own else None
+        )
+        if receipt.verdicts.get(claim) != follows:
+            result.differences.append(
+                f"the stated {claim} does not follow from the stated findings"
+            )
+    theirs, ours = (
+        {_essence(f) for f in findings} - {None} for findings in (stated, verdict.findings)
+    )
+    result.differences += [
+        f"stated, and not found here: {text}" for text in sorted(filter(None, theirs - ours))
+    ]
+    result.differences += [
+        f"found here, and not stated: {text}" for text in sorted(filter(None, ours - theirs))
+    ]
+
+    found = {(f.check, f.code) for f in verdict.findings}
+    for finding in stated:
+        if (finding.check, finding.code) not in found and _essence(finding) in (None, *ours):
+            result.not_reperformed.append(
+                f"{finding.code} rests on other receipts or on earlier runs"
+            )
+    lone_leaf = Code.LONE_LEAF_UNBACKED.name in {finding.code for finding in verdict.findings}
+    if receipt.verdicts.get("native_verdict") != verdict.native_verdict and not lone_leaf:
+        result.differences.append(
+            f"the native verdict was {receipt.verdicts.get('native_verdict')}, and is {verdict.native_verdict} here"
+        )
+    for claim in CLAIMS:
+        if getattr(unaided, claim) != getattr(verdict, claim):
+            result.not_reperformed.append(
+                f"{claim} rests on the exporter's first-seen time, and is {getattr(unaided, claim)} without it"
+            )
+    return result
+
+
+def _essence(finding: Finding) -> str | None:
+    """Say what of a finding a package can show. None where it depends on the rest of the store."""
+    if (
+        finding.claim == "store"
+        or finding.check == codes.BUDGET.name
+        or finding.code == Code.MANDATE_SATISFIED.name
+    ):
+        return None
+    if finding.code in (Code.LONE_LEAF_UNBACKED.name, Code.ROOT_MATCHES.name):
+        return f"{finding.check}: the leaves give the signed root"
+    return f"{finding.check}: {finding.result} {finding.code}"

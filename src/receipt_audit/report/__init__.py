@@ -1,0 +1,1 @@
+"""The compliance report: one page that loads nothing, with its figures in JSON and CSV beside it."""

@@ -1,0 +1,1 @@
+"""Files and objects: reading trust material, and keeping the runs in an output folder."""

@@ -1,0 +1,225 @@
+"""The output folder: its chain of runs, and how a new run joins it."""
+
+import fcntl
+import os
+import re
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from hashlib import sha256
+
+import msgspec
+
+from receipt_audit.errors import AuditError, LedgerError, UsageError
+from receipt_audit.schemas.manifest import FORMAT_VERSION, Manifest, Predecessor
+from receipt_audit.storage import files
+
+MANIFEST, PRUNED = "manifest.json", "pruned"
+
+_RUN_ID = re.compile(r"\d{6}-\d{8}T\d{6}Z-[0-9a-f]{6}")
+_PART = re.compile(r"[a-z]+/[\w.-]+\.parquet|trust\.json")
+_DIGEST = re.compile(r"[0-9a-f]{64}")
+
+
+class _Versioned(msgspec.Struct):
+    format_version: int
+
+
+@dataclass(frozen=True)
+class Run:
+    """A published run."""
+
+    out: str
+    manifest: Manifest
+    #: The SHA-256 of its manifest, which covers all its parts and every earlier run.
+    sha256: str
+
+    @property
+    def id(self) -> str:
+        return self.manifest.run_id
+
+    @property
+    def folder(self) -> str:
+        return run_folder(self.out, self.id)
+
+    @property
+    def is_pruned(self) -> bool:
+        return files.exists(files.join(self.folder, PRUNED))
+
+    def parts(self, table: str) -> dict[str, str]:
+        """Return the addresses of a table's parts, with their digests."""
+        listed = self.manifest.parts.items()
+        return {
+            files.join(self.folder, path): digest
+            for path, digest in listed
+            if path.startswith(f"{table}/")
+        }
+
+
+def run_folder(out: str, run_id: str) -> str:
+    return files.join(out, "runs", run_id)
+
+
+def facts_address(out: str, digest: str) -> str:
+    return files.join(out, "facts", f"{digest}.parquet")
+
+
+def read_checked(address: str, digest: str) -> bytes:
+    """Read a part of an earlier run, and refuse it unless it is what the manifest says."""
+    try:
+        data = files.read(address)
+    except files.NotFoundError:
+        raise LedgerError(f"{address} is gone; restore it from a backup") from None
+    if sha256(data).hexdigest() != digest:
+        raise LedgerError(
+            f"{address} is not what its run's manifest says; restore it from a backup"
+        )
+    return data
+
+
+def run_ids(out: str) -> list[str]:
+    """List the run folders, oldest first, published or not."""
+    return [name for name in files.names(files.join(out, "runs")) if _RUN_ID.fullmatch(name)]
+
+
+def load(out: str, run_id: str) -> Run | None:
+    """Return a run, or None where it has no manifest."""
+    address = files.join(run_folder(out, run_id), MANIFEST)
+    try:
+        data = files.read(address)
+        if (found := msgspec.json.decode(data, type=_Versioned).format_version) > FORMAT_VERSION:
+            raise UsageError(f"{out} has format version {found}, which needs a newer receipt-audit")
+        manifest = msgspec.json.decode(data, type=Manifest)
+    except files.NotFoundError:
+        return None
+    except ValueError as error:
+        raise LedgerError(f"{address} is no manifest: {error}") from None
+    previous = manifest.previous
+    if not (
+        manifest.run_id == run_id
+        and (previous is None or (_RUN_ID.fullmatch(previous.run_id) and previous.run_id < run_id))
+        and all(map(_PART.fullmatch, manifest.parts))
+        and all(map(_DIGEST.fullmatch, manifest.facts))
+    ):
+        raise LedgerError(f"{address} names runs or files that cannot be its own")
+    return Run(out, manifest, sha256(data).hexdigest())
+
+
+def head(out: str) -> Run | None:
+    """Return the newest run. One that was killed between its manifest and `latest` is complete."""
+    try:
+        named = files.read(files.join(out, "latest")).decode(errors="replace").strip()
+    except files.NotFoundError:
+        named = None
+    newest = None
+    if (
+        named is not None
+        and (newest := load(out, named) if _RUN_ID.fullmatch(named) else None) is None
+    ):
+        raise LedgerError(
+            f"{files.join(out, 'latest')} names a run that is not there; restore it from a backup"
+        )
+    for run_id in run_ids(out):
+        if sequence(run_id) == sequence(newest.id if newest else None) + 1 and (
+            run := load(out, run_id)
+        ):
+            if run.manifest.previous != predecessor(newest):
+                raise LedgerError(
+                    f"run {run_id} does not follow from the run before it; see `receipt-audit check`"
+                )
+            newest = run
+    return newest
+
+
+def open_run(out: str, run_id: str | None = None) -> Run:
+    """Return the newest run or a named one, with its tables."""
+    run = head(out) if run_id is None else load(out, run_id) if _RUN_ID.fullmatch(run_id) else None
+    if run is None:
+        raise UsageError(f"{out} holds no run{f' {run_id}' if run_id else ''}")
+    if run_id is not None and run.is_pruned:
+        raise UsageError(f"run {run_id} was pruned: only its manifest is left")
+    return run
+
+
+def chain(run: Run | None) -> Iterator[Run]:
+    """Yield a run and all before it, newest first. Raises where a link does not hold."""
+    while run is not None:
+        yield run
+        if (link := run.manifest.previous) is None:
+            return
+        later, run = run, load(run.out, link.run_id)
+        if run is None or run.sha256 != link.sha256:
+            raise LedgerError(
+                f"the manifest of run {link.run_id} is {'altered' if run else 'gone'}: run {later.id} names another"
+            )
+
+
+def predecessor(run: Run | None) -> Predecessor | None:
+    return None if run is None else Predecessor(run.id, run.sha256)
+
+
+def next_run_id(previous: Run | None) -> str:
+    number = sequence(previous.id if previous else None) + 1
+    return f"{number:06}-{datetime.now(UTC):%Y%m%dT%H%M%SZ}-{secrets.token_hex(3)}"
+
+
+def publish(out: str, manifest: Manifest) -> Run:
+    """Write the manifest, then `latest`. Of two runs over one predecessor, at most one succeeds.
+
+    Object stores have no lock, so each run writes its manifest first and then looks for a rival.
+    """
+    data = msgspec.json.format(msgspec.json.encode(manifest)) + b"\n"
+    address = files.join(run_folder(out, manifest.run_id), MANIFEST)
+    _refuse_rivals(out, manifest)
+    try:
+        files.write(address, data, durable=True)
+        _refuse_rivals(out, manifest)
+        files.write(files.join(out, "latest"), f"{manifest.run_id}\n".encode(), durable=True)
+    except AuditError:
+        files.remove(address)
+        raise
+    return Run(out, manifest, sha256(data).hexdigest())
+
+
+def _refuse_rivals(out: str, manifest: Manifest) -> None:
+    for run_id in run_ids(out):
+        if (
+            run_id != manifest.run_id
+            and sequence(run_id) >= sequence(manifest.run_id)
+            and load(out, run_id)
+        ):
+            raise AuditError(
+                f"run {run_id} was published into {out} meanwhile, so this one was not; run again"
+            )
+
+
+@contextmanager
+def locked(out: str) -> Iterator[None]:
+    """Keep other commands from changing a local output folder. The lock ends with the process."""
+    if files.is_remote(out):
+        yield
+        return
+    if os.path.exists(out) and not os.path.isdir(out):
+        raise UsageError(f"{out} is not a folder")
+    with files.translated("write", out):
+        os.makedirs(out, exist_ok=True)
+        descriptor = os.open(out, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise AuditError(
+                f"another receipt-audit is writing to {out}; run again when it is done"
+            ) from None
+        except OSError:
+            pass  # Some network file systems have no locks. `publish` still notices a rival.
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def sequence(run_id: str | None) -> int:
+    """Return a run's place in the chain, from 1. Anything but a run id gives 0."""
+    return int(run_id[:6]) if run_id and _RUN_ID.fullmatch(run_id) else 0

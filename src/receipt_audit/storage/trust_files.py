@@ -1,0 +1,123 @@
+"""Load a trust policy, its key documents and its witness files."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from hashlib import sha256
+
+import msgspec
+
+from receipt_audit.archives.reader import ArchiveReader
+from receipt_audit.core import limits
+from receipt_audit.core.audit import Witnesses
+from receipt_audit.core.trust import policy as policies
+from receipt_audit.core.trust.policy import IssuerSource, Policy, blaming
+from receipt_audit.errors import StorageError, UsageError
+from receipt_audit.schemas.policy import Waiver, Witness
+from receipt_audit.storage import files
+
+_WITNESS = msgspec.json.Decoder(Witness)
+
+
+@dataclass(frozen=True)
+class Trust:
+    """A loaded trust policy. Make one with `load_trust`."""
+
+    policy: Policy
+    #: The SHA-256 of each file that it consists of, by address.
+    digests: dict[str, str]
+    witness_files: tuple[str, ...]
+
+    @property
+    def sha256(self) -> str:
+        """The digest of the content of all its files, wherever they lie."""
+        return sha256("\n".join(self.digests.values()).encode()).hexdigest()
+
+    @cached_property
+    def witnesses(self) -> Witnesses:
+        return Witnesses(witness for witness, _ in self.read_witnesses())
+
+    def read_witnesses(self) -> Iterator[tuple[Witness, bytes]]:
+        for address in self.witness_files:
+            yield from read_witness_file(address)
+
+
+def load_trust(*addresses: str | os.PathLike[str], unwritten: str | None = None) -> Trust:
+    """Load policies and bare key documents as one policy. Raises `UsageError` on any flaw.
+
+    `unwritten` is a witness file that is about to be written, and so may be absent.
+    """
+    if not addresses:
+        raise UsageError("give a trust policy or a key document with --trust")
+    digests: dict[str, str] = {}
+    sources: list[IssuerSource] = []
+    waivers: list[Waiver] = []
+    witness_files: dict[str, None] = {}
+    retention = set()
+    for address in dict.fromkeys(map(files.absolute, addresses)):
+        text = _read(address, digests)
+        with blaming(address):
+            if policies.is_key_document(text):
+                sources.append(policies.bare_source(address, text))
+                continue
+            file = policies.parse_policy_file(text)
+        for issuer in file.issuers:
+            key_file = files.beside(address, issuer.key_file)
+            sources.append(
+                IssuerSource(
+                    msgspec.structs.replace(issuer, key_file=key_file), _read(key_file, digests)
+                )
+            )
+        waivers += file.waivers
+        retention.add(file.retention_days)
+        witness_files |= dict.fromkeys(files.beside(address, name) for name in file.witnesses)
+    if len(retention := retention - {None}) > 1:
+        raise UsageError("the policies disagree on retention_days")
+    policy = policies.build_policy(sources, waivers, next(iter(retention), None))
+    present = tuple(name for name in witness_files if name != unwritten or files.exists(name))
+    for address in present:
+        with _as_usage_error(address):
+            digests[address] = files.sha256(address)
+    return Trust(policy, digests, present)
+
+
+def read_witness_file(address: str) -> Iterator[tuple[Witness, bytes]]:
+    """Yield each witness with its text. A flaw in what must be believed is refused, not skipped."""
+    with _as_usage_error(address):
+        reader = ArchiveReader(address, expect_json=True)
+        for record in reader:
+            try:
+                yield _WITNESS.decode(record.data), record.data
+            except ValueError as error:
+                raise UsageError(f"{address}, witness {record.position}: {error}") from None
+    if reader.problem is not None:
+        raise UsageError(f"{address}: {reader.problem.detail}")
+
+
+@contextmanager
+def _as_usage_error(address: str) -> Iterator[None]:
+    """A local trust file that cannot be read is the caller's to mend. An outage is not."""
+    try:
+        yield
+    except StorageError as error:
+        if files.is_remote(address) and not isinstance(error, files.NotFoundError):
+            raise
+        raise UsageError(str(error)) from None
+
+
+def _read(address: str, digests: dict[str, str]) -> str:
+    with (
+        _as_usage_error(address),
+        files.open_input(address) as file,
+        files.translated("read", address),
+    ):
+        data = b""
+        while len(data) <= limits.TRUST_FILE_BYTES and (chunk := file.read(8 * limits.MIB)):
+            data += chunk
+    if len(data) > limits.TRUST_FILE_BYTES:
+        raise UsageError(f"{address}: larger than 64 MiB, so it is no policy or key document")
+    digests[address] = sha256(data).hexdigest()
+    with blaming(address):
+        return policies.decode(data)

@@ -1,0 +1,60 @@
+"""The policy as a run keeps it, so that the run can be explained after the files have changed."""
+
+import msgspec
+
+from receipt_audit.core import instants
+from receipt_audit.core.trust.keys import Key
+from receipt_audit.core.trust.policy import IssuerSource, Policy, build_policy
+from receipt_audit.schemas.manifest import KeyEntry
+from receipt_audit.schemas.policy import Waiver
+from receipt_audit.storage import files, runs
+from receipt_audit.storage.runs import Run
+
+FILE = "trust.json"
+
+
+class _Snapshot(msgspec.Struct):
+    sources: tuple[IssuerSource, ...]
+    waivers: tuple[Waiver, ...]
+    retention_days: int | None
+
+
+def encode(policy: Policy) -> bytes:
+    return msgspec.json.encode(_Snapshot(policy.sources, policy.waivers, policy.retention_days))
+
+
+def policy_of(run: Run) -> Policy:
+    data = runs.read_checked(files.join(run.folder, FILE), run.manifest.parts[FILE])
+    snapshot = msgspec.json.decode(data, type=_Snapshot)
+    return build_policy(snapshot.sources, snapshot.waivers, snapshot.retention_days)
+
+
+def key_entries(policy: Policy) -> list[KeyEntry]:
+    return [key_entry(key) for _, key in sorted(policy.keys.items())]
+
+
+def key_entry(key: Key) -> KeyEntry:
+    moments = (key.effective_at, key.retired_at, key.revoked_at, key.compromised_at)
+    effective, retired, revoked, compromised = (
+        None if at is None else instants.to_datetime(at) for at in moments
+    )
+    states = {
+        "unusable": key.unusable,
+        "compromised": compromised,
+        "revoked": revoked or key.revoked_undated,
+        "in doubt": key.objections,
+        "inactive": key.inactive and not retired,
+        "bounded": retired,
+    }
+    status = next((name for name, applies in states.items() if applies), "active")
+    return KeyEntry(
+        key.issuer,
+        key.id,
+        key.algorithm,
+        key.fingerprint,
+        effective,
+        retired,
+        revoked,
+        compromised,
+        status,
+    )

@@ -1,0 +1,132 @@
+"""Verify single records or files in memory, with no Beam and no Arrow."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+from datetime import UTC, datetime
+from typing import Any
+
+from receipt_audit.archives import framing, listing
+from receipt_audit.archives.reader import ArchiveReader, Problem
+from receipt_audit.core import instants
+from receipt_audit.core.audit import audit
+from receipt_audit.core.conclude import Verdict
+from receipt_audit.core.examine import examine
+from receipt_audit.core.facts import Fact, Record
+from receipt_audit.core.judge import Clock
+from receipt_audit.core.profiles import PROFILES, is_evidence
+from receipt_audit.core.text import Path, split_pointer
+from receipt_audit.errors import StorageError, UsageError
+from receipt_audit.schemas.report import VerificationReport
+from receipt_audit.storage import files
+from receipt_audit.storage.trust_files import Trust
+
+#: JSON text, a parsed JSON object, or a record from an archive.
+RecordLike = bytes | str | dict[str, Any] | Record
+
+_POINTER = re.compile(r"(/([^~/]|~[01])*)+")
+
+
+def verify(
+    record: RecordLike, trust: Trust, evidence: Iterable[RecordLike] = ()
+) -> list[VerificationReport]:
+    """Return a report for each signed object in a record. A bad receipt raises nothing.
+
+    Pass the text where you have it: a parsed object can no longer show a duplicate member.
+    """
+    facts = examine(_as_record(record), trust.policy)
+    return reports(
+        facts,
+        [fact for item in evidence for fact in examine(_as_record(item), trust.policy)],
+        trust,
+    )[0]
+
+
+def reports(
+    facts: list[Fact], supporting: list[Fact], trust: Trust
+) -> tuple[list[VerificationReport], list[tuple[Fact, Verdict]]]:
+    """Judge facts together. Return the reports of the receipts in `facts`, and its evidence."""
+    now = datetime.now(UTC)
+    verdicts = audit(
+        facts + supporting, trust.policy, trust.witnesses, Clock(instants.from_datetime(now))
+    )
+    context = {
+        "policy_sha256": trust.sha256,
+        "verified_at": now,
+        "network_mode": "given-addresses"
+        if any(map(files.is_remote, trust.digests))
+        else "offline",
+    }
+    judged = list(zip(facts, verdicts, strict=False))
+    receipts = [
+        _report(fact, verdict, context)
+        for fact, verdict in judged
+        if not is_evidence(fact.case.kind)
+    ]
+    return receipts, [(fact, verdict) for fact, verdict in judged if is_evidence(fact.case.kind)]
+
+
+def read_records(
+    paths: Iterable[str],
+    at: Path = (),
+    problems: list[tuple[str, Problem]] | None = None,
+    ignore: Iterable[str] = (),
+) -> Iterator[Record]:
+    """Read archives in turn. What is not read in full goes to `problems`, or else raises."""
+    for address, unlisted in listing.find(paths).items():
+        if unlisted is not None:
+            raise StorageError(unlisted)
+        if address in ignore:
+            continue
+        reader = ArchiveReader(address, at)
+        yield from reader
+        for problem in (*filter(None, [reader.problem]), *reader.member_problems):
+            name = address if problem.member is None else f"{address}!{problem.member}"
+            if problems is not None:
+                problems.append((name, problem))
+            elif problem.status != "skipped":
+                raise StorageError(f"{name} is {problem.status}: {problem.detail}")
+
+
+def pointer_path(pointer: str | None) -> Path:
+    if pointer and not _POINTER.fullmatch(pointer):
+        raise UsageError(
+            f"--receipt-at takes a JSON pointer, such as /{pointer.lstrip('/') or 'receipt'}"
+        )
+    return split_pointer(pointer or "")
+
+
+def _as_record(value: RecordLike) -> Record:
+    if isinstance(value, Record):
+        return value
+    text = value if isinstance(value, bytes | str) else json.dumps(value)
+    return Record(
+        framing.trimmed(text if isinstance(text, bytes) else text.encode(errors="surrogatepass"))
+    )
+
+
+def _report(fact: Fact, verdict: Verdict, context: dict[str, Any]) -> VerificationReport:
+    profile = PROFILES.get(verdict.profile)
+    return VerificationReport(
+        receipt_id=fact.id,
+        integrity=verdict.integrity,
+        findings=verdict.findings,
+        unresolved_evidence=verdict.unresolved_evidence,
+        profile=verdict.profile,
+        reason=verdict.reason,
+        issuer=verdict.issuer,
+        key_id=verdict.key_id,
+        native_verdict=verdict.native_verdict,
+        binding=verdict.binding,
+        authority=verdict.authority,
+        anchor=verdict.anchor,
+        outcome=verdict.outcome,
+        verdict=verdict.verdict,
+        validation_scope=fact.validation_scope if verdict.integrity == "valid" else None,
+        limits=verdict.limits,
+        caveat=profile.caveat if profile else None,
+        member=fact.member,
+        position=fact.position,
+        signed_sha256=fact.signed_sha256,
+        **context,
+    )

@@ -1,0 +1,59 @@
+"""The engine's stages as PTransforms. Elements are task numbers; rows travel through files.
+
+Only Create, FlatMap and GroupByKey are used, in one line with one leaf: the DaskRunner gets
+tagged outputs, Partition, Reshuffle and further leaves wrong without a word.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import apache_beam as beam
+
+from receipt_audit.engine import stages
+from receipt_audit.engine.job import Job
+
+Ticket = tuple[int, int]
+
+
+class VerifyArchives(beam.PTransform):  # type: ignore[misc]
+    """Read and verify each task's pieces of the archives."""
+
+    def __init__(self, job: Job, reading_tasks: int) -> None:
+        super().__init__()
+        self._job, self._reading_tasks = job, reading_tasks
+
+    def expand(self, pipeline: Any) -> Any:
+        # Dask keeps the partitions that a graph starts with, so start with one for each worker.
+        numbers = pipeline | "Tasks" >> beam.Create(
+            range(max(self._reading_tasks, self._job.workers))
+        )
+        return numbers | "Run" >> beam.FlatMap(_verify, self._job, self._reading_tasks)
+
+
+class RunStage(beam.PTransform):  # type: ignore[misc]
+    """Wait for the stage before, then run each task of this one. With no stage, gather.
+
+    Every task gives a ticket to every task of the next stage, so grouping them is the barrier.
+    """
+
+    def __init__(self, job: Job, stage: int | None = None) -> None:
+        super().__init__()
+        self._job, self._stage = job, stage
+
+    def expand(self, tickets: Any) -> Any:
+        return (
+            tickets
+            | "Wait" >> beam.GroupByKey()
+            | "Run" >> beam.FlatMap(_run, self._job, self._stage)
+        )
+
+
+def _verify(index: int, job: Job, reading_tasks: int) -> Iterator[Ticket]:
+    stages.verify(job, index, reading_tasks)
+    yield 0, index
+
+
+def _run(task: Any, job: Job, stage: int | None) -> Iterator[Ticket]:
+    following = stages.gather(job) if stage is None else stages.run_task(job, stage, task[0])
+    for index in range(following):
+        yield index, task[0]
