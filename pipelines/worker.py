@@ -21,6 +21,7 @@ def main() -> None:
     import receipt_audit.transforms.stages  # noqa: F401 - load it while the driver is planning.
 
     gc.freeze()
+    gc.set_threshold(50_000, 20, 20)
     gc.enable()
     pyarrow.set_cpu_count(1)
     if orders := sys.stdin.readline().split():

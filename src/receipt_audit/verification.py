@@ -34,10 +34,10 @@ def verify(
 
     Pass the text where you have it: a parsed object can no longer show a duplicate member.
     """
-    facts = examine(_as_record(record), trust.policy)
+    facts = examine([_as_record(record)], trust.policy)
     return reports(
         facts,
-        [fact for item in evidence for fact in examine(_as_record(item), trust.policy)],
+        examine(map(_as_record, evidence), trust.policy),
         trust,
     )[0]
 

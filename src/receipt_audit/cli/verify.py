@@ -51,17 +51,13 @@ def command(
     """
     trust, at = load_trust(*trust_files), pointer_path(receipt_at)
     problems: list[tuple[str, Problem]] = []
-    facts = [
-        fact
-        for record in read_records([file], at, problems, trust.digests)
-        for fact in examine(record, trust.policy)
-    ]
+    facts = examine(read_records([file], at, problems, trust.digests), trust.policy)
     if not facts:
         raise UsageError(
             f"no records found in {file}" + "".join(f": {p.detail}" for _, p in problems[:1])
         )
     records = read_records(evidence, at, problems, {*trust.digests, files.absolute(file)})
-    supporting = [fact for record in records for fact in examine(record, trust.policy)]
+    supporting = examine(records, trust.policy)
     receipts, own_evidence = reports(facts, supporting, trust)
     if not receipts:
         raise UsageError(

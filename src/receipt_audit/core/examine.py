@@ -1,5 +1,6 @@
 """Stage 1: find each signed object and piece of evidence in a record, and establish its facts."""
 
+from collections.abc import Iterable
 from hashlib import sha256
 from typing import Any
 
@@ -7,7 +8,9 @@ from msgspec.structs import replace
 
 from receipt_audit.core import evidence, limits, profiles, strict_json
 from receipt_audit.core.facts import Case, Fact, Record
+from receipt_audit.core.profiles import candidate_keys
 from receipt_audit.core.profiles.profile import Profile
+from receipt_audit.core.signatures import Verifier, verifier
 from receipt_audit.core.strict_json import Json
 from receipt_audit.core.text import dig
 from receipt_audit.core.trust.policy import Policy
@@ -16,25 +19,67 @@ from receipt_audit.schemas.codes import Code
 _ABSENT = object()
 _UNRECOGNISED = Case(None, (Code.RECORD_UNRECOGNISED(),))
 _ROUNDED = Code.DIGITS_UNSIGNED()
+#: Signatures are checked in runs: alternating with the parser costs a tenth more, in cache misses.
+_BATCH_BYTES = 512 * 1024
+
+#: Each key to try, with the case if it verifies; and the case if none does.
+_Trial = tuple[list[tuple[Verifier, Case]], Case]
 
 
-def examine(record: Record, policy: Policy) -> list[Fact]:
-    """Return at least one fact for any bytes at all, so that no record disappears."""
+def examine(records: Iterable[Record], policy: Policy) -> list[Fact]:
+    """Return at least one fact for each record, whatever its bytes, so that none disappears."""
     facts: list[Fact] = []
-    try:
-        value, rounded = value_of(record)
-        _collect(value, policy, facts, None)
-    except strict_json.RefusedError as error:
-        facts, rounded = [Fact(Case(None, (error.finding,)))], False
-    digest = record.oversize_sha256 or sha256(record.data).hexdigest()
-    for slot, fact in enumerate(facts):
-        fact.member, fact.position, fact.slot = record.member, record.position, slot
-        fact.record_sha256 = digest
-        if rounded and fact.signed_sha256 is not None:
-            fact.case = replace(fact.case, findings=(*fact.case.findings, _ROUNDED))
-        if record.rebuilt:
-            fact.case = _doubt_rebuilt(fact.case)
+    trials: dict[Case, _Trial] = {}
+    checked = size = 0
+    for record in records:
+        start = len(facts)
+        try:
+            value, rounded = value_of(record)
+            _collect(value, policy, facts, start)
+        except strict_json.RefusedError as error:
+            facts[start:], rounded = [Fact(Case(None, (error.finding,)))], False
+        data, position, member, _, oversize_sha256, rebuilt = record
+        digest = oversize_sha256 or sha256(data).hexdigest()
+        for slot, fact in enumerate(facts[start:]):
+            fact.member, fact.position, fact.slot = member, position, slot
+            fact.record_sha256 = digest
+            if rounded and fact.signed_sha256 is not None:
+                fact.case = replace(fact.case, findings=(*fact.case.findings, _ROUNDED))
+        size += len(data)
+        if size >= _BATCH_BYTES or rebuilt:
+            _check_signatures(facts[checked:], policy, trials)
+            checked, size = len(facts), 0
+        if rebuilt:
+            for fact in facts[start:]:
+                fact.case = _doubt_rebuilt(fact.case)
+    _check_signatures(facts[checked:], policy, trials)
     return facts
+
+
+def _check_signatures(facts: list[Fact], policy: Policy, trials: dict[Case, _Trial]) -> None:
+    for fact in facts:
+        if fact.seal is None:
+            continue
+        (signature, message), fact.seal = fact.seal, None
+        if (trial := trials.get(fact.case)) is None:
+            trial = trials[fact.case] = _trial(fact.case, policy)
+        attempts, fact.case = trial
+        for verify, verified in attempts:
+            if verify(signature, message):
+                fact.case = verified
+                break
+
+
+def _trial(case: Case, policy: Policy) -> _Trial:
+    keys = candidate_keys(case, policy)
+    attempts = [
+        (
+            verifier(key.algorithm, key.material),
+            replace(case, tried=(key.fingerprint,), verified_by=key.fingerprint),
+        )
+        for key in keys
+    ]
+    return attempts, replace(case, tried=tuple(key.fingerprint for key in keys))
 
 
 def value_of(record: Record) -> tuple[Any, bool]:
@@ -49,10 +94,12 @@ def value_of(record: Record) -> tuple[Any, bool]:
     return inner, rounded
 
 
-def _collect(value: Any, policy: Policy, facts: list[Fact], carrier: Fact | None) -> None:
+def _collect(
+    value: Any, policy: Policy, facts: list[Fact], start: int, carrier: Fact | None = None
+) -> None:
     """Try profiles, then wrappers, then evidence, so that an added member cannot hide a receipt."""
     before = len(facts)
-    if before >= limits.OBJECTS_PER_RECORD:
+    if before - start >= limits.OBJECTS_PER_RECORD:
         detail = f"The record holds more than {limits.OBJECTS_PER_RECORD:,} objects."
         raise strict_json.RefusedError(Code.RECORD_TOO_LARGE(detail))
     if type(value) is dict:
@@ -61,7 +108,7 @@ def _collect(value: Any, policy: Policy, facts: list[Fact], carrier: Fact | None
                 facts.append(_signed_object(profile, value, policy))
                 break
         if "_receipt" in value or "receipt" in value:
-            _unwrap(value, policy, facts)
+            _unwrap(value, policy, facts, start)
         if len(facts) == before:
             _add_evidence(value, policy, facts, carrier)
         if profiles.ATTESTATION.recognises(value):
@@ -70,12 +117,12 @@ def _collect(value: Any, policy: Policy, facts: list[Fact], carrier: Fact | None
         facts.append(Fact(_UNRECOGNISED))
 
 
-def _unwrap(wrapper: Json, policy: Policy, facts: list[Fact]) -> None:
+def _unwrap(wrapper: Json, policy: Policy, facts: list[Fact], start: int) -> None:
     before = len(facts)
     for name in ("receipt", "_receipt"):
         inner: list[Fact] = []
         if type(wrapper.get(name)) is dict:
-            _collect(wrapper[name], policy, inner, None)
+            _collect(wrapper[name], policy, inner, start - len(facts))
         # A tool's response may have a `receipt` of its own meaning. `_receipt` is Stratalize's.
         facts += [fact for fact in inner if fact.case is not _UNRECOGNISED or name == "_receipt"]
     if len(facts) == before:
@@ -89,7 +136,7 @@ def _unwrap(wrapper: Json, policy: Policy, facts: list[Fact]) -> None:
     for item in (
         packaged if type(packaged) is list else [packaged] if type(packaged) is dict else []
     ):
-        _collect(item, policy, facts, carrier)
+        _collect(item, policy, facts, start, carrier)
 
 
 def _add_evidence(document: Json, policy: Policy, facts: list[Fact], carrier: Fact | None) -> None:

@@ -22,7 +22,7 @@ class Record(NamedTuple):
     rebuilt: bool = False
 
 
-class Case(msgspec.Struct, frozen=True, array_like=True, gc=False):
+class Case(msgspec.Struct, frozen=True, array_like=True, gc=False, cache_hash=True):
     """The facts that judgement reads. A million receipts share a few cases, each judged once."""
 
     #: A receipt profile, a kind of evidence, or None for a record that is neither.
@@ -33,9 +33,6 @@ class Case(msgspec.Struct, frozen=True, array_like=True, gc=False):
     algorithm: str | None = None
     #: There is a well-formed signature and a message, so the right key could decide.
     signed: bool = False
-    #: Fingerprints of the keys that were tried, and of the one that verified.
-    tried: tuple[str, ...] = ()
-    verified_by: str | None = None
     #: OATI: the issuer that the document declares.
     signer: str | None = None
     #: Stratalize: the record's own, unsigned word on its anchor.
@@ -45,6 +42,9 @@ class Case(msgspec.Struct, frozen=True, array_like=True, gc=False):
     #: ScoreCompute: its verdict, and what it says the receipt does not establish.
     verdict: str | None = None
     limits: tuple[str, ...] = ()
+    #: Fingerprints of the keys that were tried, and of the one that verified.
+    tried: tuple[str, ...] = ()
+    verified_by: str | None = None
 
 
 class Fact(msgspec.Struct, gc=False):
@@ -56,6 +56,8 @@ class Fact(msgspec.Struct, gc=False):
     #: The digest of the signed content; for evidence, of what it states.
     signed_sha256: str | None = None
     signed_at: int | None = None
+    #: The signature and the message, until `examine` has tried the keys on them.
+    seal: tuple[bytes, bytes] | None = None
     #: The synthesis or the OATI transaction that it belongs to.
     event_id: str | None = None
     mandate_id: str | None = None

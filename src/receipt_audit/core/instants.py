@@ -39,7 +39,7 @@ def parse(value: Any) -> int | None:
         last = None if before is None else before - before % SECOND + SECOND - 1
         return last if last is not None and last % DAY == DAY - 1 else None
     try:
-        instant = from_datetime(datetime.fromisoformat(value.upper()))
+        instant = (datetime.fromisoformat(value.upper()) - _EPOCH) // _MICROSECOND
     except ValueError:
         return None
     return instant if _FIRST <= instant <= _LAST else None

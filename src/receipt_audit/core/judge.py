@@ -8,7 +8,7 @@ import orjson
 
 from receipt_audit.core import instants
 from receipt_audit.core.facts import Case
-from receipt_audit.core.profiles import PROFILES, is_evidence
+from receipt_audit.core.profiles import PROFILES, candidate_keys, is_evidence
 from receipt_audit.core.profiles.profile import Profile
 from receipt_audit.core.trust.key_status import key_status, turning_points
 from receipt_audit.core.trust.keys import OATI, Key
@@ -128,7 +128,7 @@ def signing_key(case: Case, policy: Policy) -> Key | None:
         return None
     if profile.anonymous:
         return next(
-            (k for k in _candidates(case, policy) if k.fingerprint == case.verified_by), None
+            (k for k in candidate_keys(case, policy) if k.fingerprint == case.verified_by), None
         )
     return policy.keys.get((profile.family, case.key_id or ""))
 
@@ -137,7 +137,7 @@ def signature_state(case: Case, policy: Policy) -> SignatureState:
     """Say what the facts show under this policy's keys, whatever the keys' history."""
     if not case.signed and _integrity(list(case.findings)) == "invalid":
         return "forged"
-    for key in _candidates(case, policy):
+    for key in candidate_keys(case, policy):
         if key.fingerprint == case.verified_by:
             return "verified"
         if key.id == case.key_id and key.fingerprint in case.tried:
@@ -149,24 +149,12 @@ def wants_new_key(case: Case, policy: Policy) -> bool:
     """Tell whether the policy has a key that could decide the case and was never tried."""
     if case.verified_by is not None and case.key_id is None:
         return False
-    return any(key.fingerprint not in case.tried for key in _candidates(case, policy))
+    return any(key.fingerprint not in case.tried for key in candidate_keys(case, policy))
 
 
 def stale(case: Case) -> Case:
     """Withdraw facts that this verifier, with these settings, did not establish."""
     return Case(case.kind, (Code.FACTS_STALE(),), limits=case.limits)
-
-
-def _candidates(case: Case, policy: Policy) -> list[Key]:
-    profile = PROFILES.get(case.kind)
-    if not case.signed or profile is None or profile.family is None:
-        return []
-    keys = (
-        policy.stratalize_keys
-        if profile.anonymous
-        else [policy.keys.get((profile.family, case.key_id or ""))]
-    )
-    return [key for key in keys if key and not key.unusable and key.algorithm == case.algorithm]
 
 
 def _integrity(findings: list[Finding]) -> Integrity:
@@ -188,7 +176,7 @@ def _signature(profile: Profile, case: Case, key: Key | None, policy: Policy) ->
             yield Code.SIGNATURE_INVALID("No key of the issuer verifies it.", rule="keys_complete")
         else:
             yield Code.SIGNATURE_UNMATCHED()
-    elif _candidates(case, policy):
+    elif candidate_keys(case, policy):
         code = (
             Code.SIGNATURE_VALID if key.fingerprint == case.verified_by else Code.SIGNATURE_INVALID
         )

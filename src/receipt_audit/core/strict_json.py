@@ -36,11 +36,35 @@ def parse(data: bytes) -> tuple[Any, bool]:
     if len(data) > limits.RECORD_BYTES:
         raise RefusedError(Code.RECORD_TOO_LARGE())
     try:
-        holder = [jiter.from_json(data, catch_duplicate_keys=True, cache_mode="keys")]
+        value = jiter.from_json(data, catch_duplicate_keys=True, cache_mode="keys")
     except ValueError as error:
-        holder = [_parse_refused(data, str(error))]
+        value = _parse_refused(data, str(error))
+    # This loop runs for every value of a store, so it is flat, and only looks.
+    nodes, containers = [value], 0
+    for node in nodes:
+        if type(node) is str:
+            continue
+        if type(node) is dict:
+            nodes += node.values()
+            containers += 1
+        elif type(node) is list:
+            nodes += node
+            containers += 1
+        elif node is not None and not _prints_alike(node):
+            break
+    else:
+        if containers <= limits.DEPTH:
+            return value, False
+    holder = [value]
     rounded = _to_binary64(holder, 0)
     return holder[0], rounded
+
+
+def _prints_alike(number: float) -> bool:
+    """Tell whether orjson and ECMAScript write a number, or a boolean, the same way."""
+    if type(number) is float:
+        return (1e-5 <= abs(number) < _EXACT or abs(number) < 1e-6) and not number.is_integer()
+    return -_EXACT < number < _EXACT
 
 
 def _parse_refused(data: bytes, reason: str) -> Any:
@@ -75,7 +99,7 @@ def _unique_members(pairs: list[tuple[str, Any]]) -> Json:
 
 
 def _to_binary64(node: Any, depth: int) -> bool:
-    """Mend numbers in place and enforce the depth. This loop runs for every value of a store."""
+    """Mend numbers in place and enforce the depth."""
     if depth > limits.DEPTH:
         raise RefusedError(Code.RECORD_TOO_DEEP())
     rounded = False
@@ -86,12 +110,9 @@ def _to_binary64(node: Any, depth: int) -> bool:
         if kind is dict or kind is list:
             if _to_binary64(value, depth + 1):
                 rounded = True
-        elif kind is float:
-            if value.is_integer() or not (1e-5 <= abs(value) < _EXACT or abs(value) < 1e-6):
-                node[place] = _number(value)
-        elif kind is int and not -_EXACT < value < _EXACT:
+        elif value is not None and not _prints_alike(value):
             node[place] = number = _number(value)
-            rounded = rounded or Decimal(repr(number)) != value
+            rounded = rounded or (kind is int and Decimal(repr(number)) != value)
     return rounded
 
 

@@ -1,6 +1,7 @@
 """The costly stage: read pieces of archives, verify their records, and store the facts."""
 
 import time
+from collections import Counter
 from collections.abc import Iterator
 
 import msgspec
@@ -17,6 +18,7 @@ from receipt_audit.errors import StorageError
 from receipt_audit.schemas.manifest import FactsPart
 from receipt_audit.storage import files
 
+_BATCH_BYTES, _RECORD_OVERHEAD = 2 * MIB, 256
 _PART_ROWS = 60_000
 _PART_BYTES = 48 * MIB
 _RETRY_AFTER_SECONDS = (0.2, 1.0)
@@ -40,6 +42,13 @@ class _Parts:
         self.body_bytes = 0
         self.written: dict[str, FactsPart] = {}
         self.by_source: dict[str, tuple[str, ...]] = {}
+
+    def add(self, facts: list[Fact], source: str) -> None:
+        self.facts += facts
+        self.sources += [source] * len(facts)
+        self.body_bytes += sum([len(fact.body or fact.validation_scope or "") for fact in facts])
+        if len(self.facts) >= _PART_ROWS or self.body_bytes >= _PART_BYTES:
+            self.flush()
 
     def flush(self) -> None:
         if self.facts:
@@ -84,26 +93,27 @@ def _read(job: Job, assignment: Assignment, parts: _Parts, result: PieceResult) 
     reader = ArchiveReader(
         assignment.path, job.receipt_at, assignment.piece, (assignment.size, assignment.version)
     )
-    policy, source, facts, sources = job.policy, result.source, parts.facts, parts.sources
-    for record in _records(reader):
-        result.records += 1
-        for fact in examine(record, policy):
-            facts.append(fact)
-            sources.append(source)
-            if is_evidence(fact.case.kind):
-                result.evidence += 1
-            else:
-                result.receipts += 1
-            if fact.body or fact.validation_scope:
-                parts.body_bytes += len(fact.body or fact.validation_scope or "")
-        if len(facts) >= _PART_ROWS or parts.body_bytes >= _PART_BYTES:
-            parts.flush()
+    for batch in _batches(reader):
+        facts = examine(batch, job.policy)
+        kinds = Counter([fact.case.kind for fact in facts])
+        evidence = sum(count for kind, count in kinds.items() if is_evidence(kind))
+        result.records += [fact.slot for fact in facts].count(0)
+        result.receipts += len(facts) - evidence
+        result.evidence += evidence
+        parts.add(facts, result.source)
     result.sha256, result.lines = reader.sha256, reader.lines
     result.problems = (*filter(None, [reader.problem]), *reader.member_problems)
 
 
-def _records(reader: ArchiveReader) -> Iterator[Record]:
+def _batches(reader: ArchiveReader) -> Iterator[list[Record]]:
+    batch, size = [], 0
     try:
-        yield from reader
+        for record in reader:
+            batch.append(record)
+            size += len(record.data) + _RECORD_OVERHEAD
+            if size >= _BATCH_BYTES:
+                yield batch
+                batch, size = [], 0
     except StorageError as error:
         raise _ReadFailedError(error) from None
+    yield batch

@@ -120,7 +120,7 @@ class _Shelf:
         }
         for row in evidence:
             record = found[row["record_sha256"]]
-            facts = examine(record, self.policy)
+            facts = examine([record], self.policy)
             fact = facts[row["slot"]]
             self.evidence.append(fact)
             if _file(row["record_sha256"]) not in self.records and not all(
@@ -163,7 +163,7 @@ class _Shelf:
                     continue
                 alone = [
                     (f.case.kind, f.id, f.event_id, f.signed_sha256)
-                    for f in examine(piece, self.policy)
+                    for f in examine([piece], self.policy)
                 ]
                 if alone == [(fact.case.kind, fact.id, fact.event_id, fact.signed_sha256)]:
                     return piece

@@ -76,7 +76,7 @@ def reperform(data: bytes, trust: Trust | None = None) -> Reperformance:
         for packed in index.records
         if packed.file in content
         for fact in examine(
-            Record(content[packed.file], at=packed.at, rebuilt=packed.rebuilt), policy
+            [Record(content[packed.file], at=packed.at, rebuilt=packed.rebuilt)], policy
         )
     }
     clock = Clock(instants.from_datetime(datetime.now(UTC)))

@@ -23,7 +23,7 @@ _SUPPORTED = {
 }
 
 
-def _examine(response: Json, policy: Policy) -> Fact:
+def _examine(response: Json, _: Policy) -> Fact:
     content = dict(response)
     envelope = content.pop("_stratalize")
     if type(envelope) is not dict:
@@ -33,9 +33,19 @@ def _examine(response: Json, policy: Policy) -> Fact:
     except canonical.NoCanonicalFormError as error:
         return Fact(Case(_NAME, (Code.CANONICAL_IMPOSSIBLE(str(error)),)))
     digest = sha256(message).hexdigest()
-    obstacle = _obstacle(envelope, content)
-    case = _verify(envelope, message, policy) if obstacle is None else Case(_NAME, (obstacle,))
-    return Fact(case, digest, digest, instants.parse(envelope.get("signed_at")))
+    fact = Fact(Case(_NAME, _LAID_OUT), digest, digest, instants.parse(envelope.get("signed_at")))
+    if (obstacle := _obstacle(envelope, content)) is not None:
+        fact.case = Case(_NAME, (obstacle,))
+        return fact
+    algorithm = envelope.get("algorithm") or ED25519  # The legacy envelope names none.
+    signature = decode_base64(envelope.get("signature"))
+    if signature is None or len(signature) != SIGNATURE_BYTES[algorithm]:
+        detail = f"The signature is missing, or is no {algorithm} signature in base64."
+        finding = Code.SIGNATURE_INVALID(detail, field="/_stratalize/signature")
+        fact.case = Case(_NAME, (*_LAID_OUT, finding), None, algorithm)
+    else:
+        fact.case, fact.seal = Case(_NAME, _LAID_OUT, None, algorithm, True), (signature, message)
+    return fact
 
 
 def _obstacle(envelope: Json, content: Json) -> Finding | None:
@@ -48,24 +58,6 @@ def _obstacle(envelope: Json, content: Json) -> Finding | None:
     if "_agent" in content:
         return Code.AGENT_MEMBER_UNSPECIFIED(field="/_agent", rule=_RULE)
     return None
-
-
-def _verify(envelope: Json, message: bytes, policy: Policy) -> Case:
-    algorithm = envelope.get("algorithm") or ED25519  # The legacy envelope names none.
-    signature = decode_base64(envelope.get("signature"))
-    if signature is None or len(signature) != SIGNATURE_BYTES[algorithm]:
-        detail = f"The signature is missing, or is no {algorithm} signature in base64."
-        finding = Code.SIGNATURE_INVALID(detail, field="/_stratalize/signature")
-        return Case(_NAME, (*_LAID_OUT, finding), None, algorithm)
-    tried = []
-    for key in policy.stratalize_keys:
-        if key.algorithm == algorithm and not key.unusable:
-            if key.verifies(signature, message):
-                return Case(
-                    _NAME, _LAID_OUT, None, algorithm, True, (key.fingerprint,), key.fingerprint
-                )
-            tried.append(key.fingerprint)
-    return Case(_NAME, _LAID_OUT, None, algorithm, True, tuple(tried))
 
 
 ATTESTATION = Profile(

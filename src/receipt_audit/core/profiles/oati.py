@@ -7,7 +7,7 @@ from typing import Any
 from receipt_audit.core import canonical, instants, strict_json
 from receipt_audit.core.facts import Case, Fact
 from receipt_audit.core.profiles.oati_schema import EXTENSION_OF, violations
-from receipt_audit.core.profiles.profile import Profile, Review, broken, try_key
+from receipt_audit.core.profiles.profile import Profile, Review, broken
 from receipt_audit.core.signatures import decode_base64
 from receipt_audit.core.strict_json import Json
 from receipt_audit.core.text import dig, label, printable, shown
@@ -42,8 +42,8 @@ def _is_receipt(document: Json) -> bool:
     )
 
 
-def _examine_receipt(receipt: Json, policy: Policy) -> Fact:
-    fact = _examine(OATI, receipt, policy)
+def _examine_receipt(receipt: Json, _: Policy) -> Fact:
+    fact = _examine(OATI, receipt)
     fact.event_id = label(receipt.get("transaction_id"))
     fact.mandate_id = label(receipt.get("mandate_id"))
     fact.agent = label(receipt.get("agent_id"))
@@ -64,8 +64,8 @@ def _examine_receipt(receipt: Json, policy: Policy) -> Fact:
     return fact
 
 
-def _examine_source(kind: str, source: Json, policy: Policy) -> Fact:
-    fact = _examine(kind, source, policy)
+def _examine_source(kind: str, source: Json, _: Policy) -> Fact:
+    fact = _examine(kind, source)
     if kind == "mandate":
         fact.mandate_id = fact.id
     elif kind != "state-claim":
@@ -73,7 +73,7 @@ def _examine_source(kind: str, source: Json, policy: Policy) -> Fact:
     return fact
 
 
-def _examine(kind: str, document: Json, policy: Policy) -> Fact:
+def _examine(kind: str, document: Json) -> Fact:
     """Check the layout and the proof. The fact has a body only where both are well formed."""
     identifier, version = label(document.get("id")), document["oati_version"]
     if version != "1.0" and type(version) is str:
@@ -115,8 +115,7 @@ def _examine(kind: str, document: Json, policy: Policy) -> Fact:
     key_id, algorithm = printable(proof["verification_method"]), ALGORITHMS[proof["algorithm"]]
     header, _, encoded = proof["signature"].partition("..")
     signature = decode_base64(encoded)
-    tried: tuple[str, ...] = ()
-    signed, verified_by = False, None
+    seal = None
     if not _header_fits(header, proof["algorithm"], proof["verification_method"]):
         detail = "The protected header disagrees with the proof."
         findings.append(Code.SIGNATURE_INVALID(detail, field="/proof/signature"))
@@ -125,11 +124,10 @@ def _examine(kind: str, document: Json, policy: Policy) -> Fact:
             Code.SIGNATURE_INVALID("The signature is not 64 bytes.", field="/proof/signature")
         )
     else:
-        signed, message = True, b"%b.%b" % (header.encode(), payload)
-        tried, verified_by = try_key(policy, (OATI, key_id), algorithm, signature, message)
+        seal = signature, b"%b.%b" % (header.encode(), payload)
     signer = label(document.get("agent_id" if kind == "envelope" else "issuer")) or ""
-    case = Case(kind, tuple(findings), key_id, algorithm, signed, tried, verified_by, signer)
-    return Fact(case, identifier, digest, created, body=body)
+    case = Case(kind, tuple(findings), key_id, algorithm, seal is not None, signer)
+    return Fact(case, identifier, digest, created, seal, body=body)
 
 
 def _layout(kind: str, document: Json) -> tuple[list[Finding], bool]:

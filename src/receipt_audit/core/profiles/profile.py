@@ -24,7 +24,7 @@ class Review:
 class Profile:
     name: str
     recognises: Callable[[Json], bool]
-    #: Runs every check that needs no trust. It may use the policy's keys, but not their history.
+    #: Runs every check that needs no key, and leaves the signature and its message in `Fact.seal`.
     examine: Callable[[Json, Policy], Fact]
     #: The family of key documents that serves it. None where nothing is signed.
     family: str | None = None
@@ -42,16 +42,6 @@ class Profile:
     review: Review | None = None
     #: What a valid result does not establish.
     caveat: str = ""
-
-
-def try_key(
-    policy: Policy, name: tuple[str, str], algorithm: str | None, signature: bytes, message: bytes
-) -> tuple[tuple[str, ...], str | None]:
-    """Verify under the named key, if there is one. Return `Case.tried` and `Case.verified_by`."""
-    key = policy.keys.get(name)
-    if key is None or key.unusable or key.algorithm != algorithm:
-        return (), None
-    return (key.fingerprint,), key.fingerprint if key.verifies(signature, message) else None
 
 
 def broken(detail: str, field: str | None = None, rule: str | None = None) -> Finding:

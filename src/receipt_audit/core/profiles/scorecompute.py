@@ -6,7 +6,7 @@ from typing import Any
 
 from receipt_audit.core import canonical, instants, limits, strict_json
 from receipt_audit.core.facts import Case, Fact
-from receipt_audit.core.profiles.profile import Profile, broken, try_key
+from receipt_audit.core.profiles.profile import Profile, broken
 from receipt_audit.core.signatures import ED25519, decode_canonical_base64
 from receipt_audit.core.strict_json import Json
 from receipt_audit.core.text import hash_hex, label, shown
@@ -33,7 +33,7 @@ _COPY_DIFFERS = Code.CANONICAL_MISMATCH(
 )
 
 
-def _examine(receipt: Json, policy: Policy) -> Fact:
+def _examine(receipt: Json, _: Policy) -> Fact:
     receipt_id = label(receipt.get("payload_sha256"))
     try:
         text, payload, findings = _read_payload(receipt)
@@ -66,26 +66,30 @@ def _examine(receipt: Json, policy: Policy) -> Fact:
 
     key_id, algorithm = label(signature.get("key_id")), label(signature.get("alg"))
     value = decode_canonical_base64(signature.get("value_b64"))
-    tried: tuple[str, ...] = ()
-    signed, verified_by = False, None
+    seal = None
     if value is None or len(value) != 64:
         detail = "The signature is not 64 bytes in padded, canonical base64."
         findings.append(Code.SIGNATURE_INVALID(detail, field="/signature/value_b64", rule=_STEP[7]))
     elif key_id is not None:
         # Over the computed digest, not the stated one: `verified_by` must vouch for this content.
-        signed, message = True, f"{_VERSION}\n{digest}".encode()
-        tried, verified_by = try_key(policy, (SCORECOMPUTE, key_id), algorithm, value, message)
+        seal = value, f"{_VERSION}\n{digest}".encode()
     verdict = label(payload.get("verdict"))
     case = Case(
-        SCORECOMPUTE, tuple(findings), key_id, algorithm, signed, tried, verified_by,
-        verdict=verdict, limits=stated_limits,
-    )  # fmt: skip
+        SCORECOMPUTE,
+        tuple(findings),
+        key_id,
+        algorithm,
+        seal is not None,
+        verdict=verdict,
+        limits=stated_limits,
+    )
     scope = payload.get("validation_scope")
     return Fact(
         case,
         receipt_id or digest,
         digest,
         signed_at,
+        seal,
         tool=label(payload.get("tool")),
         validation_scope=None if scope is None else canonical.scorecompute(scope).decode(),
     )

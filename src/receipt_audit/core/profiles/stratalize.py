@@ -7,7 +7,7 @@ import orjson
 
 from receipt_audit.core import canonical, instants
 from receipt_audit.core.facts import Case, Fact
-from receipt_audit.core.profiles.profile import Profile, broken, try_key
+from receipt_audit.core.profiles.profile import Profile, broken
 from receipt_audit.core.signatures import ED25519, ML_DSA, SIGNATURE_BYTES, decode_base64
 from receipt_audit.core.strict_json import Json
 from receipt_audit.core.text import dig, hash_hex, label, shown
@@ -19,11 +19,16 @@ from receipt_audit.schemas.findings import Findings
 
 _PROFILE_IDS = {"gsr": "GSR-JCS-1", "acr": "ACR-JCS-1"}
 _UNSIGNED_IN_GSR = ("field_abac_decision", "passport_scope_decision")
+_BLANK_SIGNATURE = {"value": None, "signed_at": None}
+_BLANK_ANCHOR = {"digest": "", "anchor_tx_hash": None, "anchor_status": "pending"}
 _ROOTS = {"steps": "step_receipts_merkle_root", "scopes": "scope_decisions_merkle_root"}
 
 _LAID_OUT = {kind: Code.SCHEMA_VALID(rule=name) for kind, name in _PROFILE_IDS.items()}
 _DIGEST_MATCHES = Code.DIGEST_MATCHES(field="/anchor/digest")
 _DIGEST_MISMATCH = Code.DIGEST_MISMATCH(field="/anchor/digest")
+_UNSIGNED_NOTES = {
+    name: Code.MEMBERS_UNSIGNED(field=f"/{name}", rule="GSR-JCS-1") for name in _UNSIGNED_IN_GSR
+}
 _NO_SIGNATURE = Code.SIGNATURE_INVALID(
     "The signature is missing, or is not 3,309 bytes in base64url.", field="/signature/value"
 )
@@ -36,12 +41,12 @@ def _is_acr(document: Json) -> bool:
 
 def _is_gsr(document: Json) -> bool:
     if "canonicalization_profile" in document:
-        return not _is_acr(document)
+        return document["canonicalization_profile"] == "GSR-JCS-1" or not _is_acr(document)
     return "receipt_id" in document and "signature" in document and "anchor" in document
 
 
 def _examine_gsr(receipt: Json, policy: Policy) -> Fact:
-    fact = _examine("gsr", receipt, policy, _UNSIGNED_IN_GSR)
+    fact = _examine("gsr", receipt, _UNSIGNED_IN_GSR)
     synthesis = receipt.get("synthesis")
     if type(synthesis) is dict:
         fact.event_id = label(synthesis.get("synthesis_id"))
@@ -51,14 +56,14 @@ def _examine_gsr(receipt: Json, policy: Policy) -> Fact:
     return fact
 
 
-def _examine_acr(receipt: Json, policy: Policy) -> Fact:
-    fact = _examine("acr", receipt, policy, ())
+def _examine_acr(receipt: Json, _: Policy) -> Fact:
+    fact = _examine("acr", receipt, ())
     roots = {tree: hash_hex(dig(receipt, ("binding", name))) for tree, name in _ROOTS.items()}
     fact.body = orjson.dumps(roots)
     return fact
 
 
-def _examine(kind: str, receipt: Json, policy: Policy, unsigned: tuple[str, ...]) -> Fact:
+def _examine(kind: str, receipt: Json, unsigned: tuple[str, ...]) -> Fact:
     receipt_id = label(receipt.get("receipt_id"))
     declared = receipt.get("canonicalization_profile")
     if declared is not None and declared != _PROFILE_IDS[kind]:
@@ -75,14 +80,11 @@ def _examine(kind: str, receipt: Json, policy: Policy, unsigned: tuple[str, ...]
     if key_id is None or algorithm is None or algorithm == ED25519:
         detail = "signature must name its signer, and the algorithm ML-DSA-65."
         findings = [broken(detail, "/signature", _PROFILE_IDS[kind])]
-    content = {
-        **receipt,
-        "signature": {**signature, "value": None, "signed_at": None},
-        "anchor": {**anchor, "digest": "", "anchor_tx_hash": None, "anchor_status": "pending"},
-    }
+    content = receipt.copy()
+    content["signature"], content["anchor"] = signature | _BLANK_SIGNATURE, anchor | _BLANK_ANCHOR
     for name in unsigned:
-        if content.pop(name, None) is not None:
-            findings.append(Code.MEMBERS_UNSIGNED(field=f"/{name}", rule=_PROFILE_IDS[kind]))
+        if name in content and content.pop(name) is not None:
+            findings.append(_UNSIGNED_NOTES[name])
     try:
         message = canonical.jcs(content)
     except canonical.NoCanonicalFormError as error:
@@ -92,18 +94,18 @@ def _examine(kind: str, receipt: Json, policy: Policy, unsigned: tuple[str, ...]
     digest = sha256(message).hexdigest()
     findings.append(_DIGEST_MATCHES if digest == anchor.get("digest") else _DIGEST_MISMATCH)
     value = decode_base64(signature.get("value"))
-    tried: tuple[str, ...] = ()
-    signed, verified_by = False, None
+    seal = None
     if not value or (algorithm == ML_DSA and len(value) != SIGNATURE_BYTES[ML_DSA]):
         findings.append(_NO_SIGNATURE)
     elif key_id is not None and algorithm != ED25519:
-        signed = True
-        tried, verified_by = try_key(policy, (STRATALIZE, key_id), algorithm, value, message)
+        seal = value, message
     pending = anchor.get("anchor_status") == "pending"
-    case = Case(kind, tuple(findings), key_id, algorithm, signed, tried, verified_by, None, pending)
-    signed_at = instants.parse(signature.get("signed_at"))
-    anchor_tx = hash_hex(anchor.get("anchor_tx_hash"))
-    return Fact(case, receipt_id or digest, digest, signed_at, anchor_tx=anchor_tx)
+    case = Case(kind, tuple(findings), key_id, algorithm, seal is not None, None, pending)
+    fact = Fact(
+        case, receipt_id or digest, digest, instants.parse(signature.get("signed_at")), seal
+    )
+    fact.anchor_tx = hash_hex(anchor.get("anchor_tx_hash"))
+    return fact
 
 
 def output_hash(value: Any) -> str | None:

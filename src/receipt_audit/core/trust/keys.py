@@ -4,7 +4,6 @@ from hashlib import sha256
 
 import msgspec
 
-from receipt_audit.core import signatures
 from receipt_audit.schemas.findings import Findings
 
 STRATALIZE = "stratalize"
@@ -69,9 +68,6 @@ class Key(msgspec.Struct, frozen=True):
     @property
     def revoked_at(self) -> int | None:
         return min((revocation.at for revocation in self.revocations), default=None)
-
-    def verifies(self, signature: bytes, message: bytes) -> bool:
-        return signatures.verifier(self.algorithm, self.material)(signature, message)
 
 
 def fingerprint(material: bytes) -> str:

@@ -59,12 +59,9 @@ class Policy:
     retention_days: int | None = None
 
     @cached_property
-    def stratalize_keys(self) -> list[Key]:
-        return [key for key in self.keys.values() if key.family == STRATALIZE]
-
-    @cached_property
     def stratalize_issuers(self) -> list[Issuer]:
-        return [self.issuers[name] for name in sorted({key.issuer for key in self.stratalize_keys})]
+        names = {key.issuer for key in self.keys.values() if key.family == STRATALIZE}
+        return [self.issuers[name] for name in sorted(names)]
 
     @cached_property
     def critical_paths(self) -> dict[str, Path]:
