@@ -2,16 +2,17 @@
 
 import apache_beam as beam
 
-from receipt_audit.engine.job import Job
+from receipt_audit.engine.job import Job, JobFile
 from receipt_audit.engine.stages import STAGES
 from receipt_audit.transforms.stages import RunStage, VerifyArchives
 
 
 def build(pipeline: beam.Pipeline, job: Job, reading_tasks: int) -> None:
+    job_file = JobFile.of(job)
     tickets = (
         pipeline
-        | "Verify archives" >> VerifyArchives(job, reading_tasks)
-        | "Gather" >> RunStage(job)
+        | "Verify archives" >> VerifyArchives(job_file, reading_tasks, job.workers)
+        | "Gather" >> RunStage(job_file)
     )
     for number, stage in enumerate(STAGES):
-        tickets |= stage.label >> RunStage(job, number)
+        tickets |= stage.label >> RunStage(job_file, number)

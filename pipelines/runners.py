@@ -52,9 +52,7 @@ def execute(
             # By name, since Beam's default runner would download a binary.
             run(FnApiRunner(default_environment=EmbeddedPythonEnvironment()))
         else:
-            options = PipelineOptions(
-                [*beam_options, f"--direct_num_workers={len(pool.processes)}"]
-            )
+            options = PipelineOptions([*beam_options, f"--direct_num_workers={pool.size}"])
             _on_pool(pool, run)
 
 

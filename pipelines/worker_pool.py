@@ -1,4 +1,4 @@
-"""The worker processes of the embedded runner. They start at once, and load while we plan."""
+"""The worker processes of the embedded runner. They load while the driver plans."""
 
 import os
 import signal
@@ -11,53 +11,59 @@ from receipt_audit.errors import AuditError
 
 LOOPBACK = "127.0.0.1"
 
+#: Optional for Beam and Arrow, which load them wherever they are installed: a third of start-up.
+_UNUSED = ("pandas", "pymongo", "bson")
+_ENVIRONMENT = {
+    "no_grpc_proxy": LOOPBACK,
+    "GRPC_VERBOSITY": "NONE",
+    "OPENBLAS_NUM_THREADS": "1",
+    # glibc would hand each batch's memory back to the kernel, and fault it in again for the next.
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(128 << 20),
+}
+
+
+def forgo_unused_imports() -> None:
+    """Only for a process that is ours alone, as it makes those imports fail for good."""
+    sys.meta_path.insert(0, _Refusal())
+
+
+class _Refusal:
+    def find_spec(self, name: str, *_: object) -> None:
+        if name in _UNUSED:
+            raise ModuleNotFoundError(f"No module named {name!r}", name=name)
+
 
 class WorkerPool:
     """Beam's own launcher uses a shell, starts late, and hangs when a worker dies. This does not."""
 
     def __init__(self, size: int) -> None:
-        environment = os.environ | {
-            "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
-            "no_grpc_proxy": LOOPBACK,
-            "GRPC_VERBOSITY": "NONE",
-            "OPENBLAS_NUM_THREADS": "1",
-        }
-        command = [sys.executable, "-P", "-m", "receipt_audit.pipelines.worker"]
-        # In sessions of their own, they leave Ctrl-C to the driver.
-        self.processes = [
-            subprocess.Popen(
-                command,
-                stdin=subprocess.PIPE,
-                stdout=subprocess.DEVNULL,
-                env=environment,
-                text=True,
-                start_new_session=True,
-            )
-            for _ in range(size)
-        ]
-        self._idle = list(self.processes)
+        self.size = size
+        search_path = {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+        # In a session of their own, the workers leave Ctrl-C to the driver.
+        self._leader = subprocess.Popen(
+            [sys.executable, "-P", "-m", "receipt_audit.pipelines.worker", str(size)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            env=os.environ | _ENVIRONMENT | search_path,
+            text=True,
+            start_new_session=True,
+        )
+        self._orders = cast(IO[str], self._leader.stdin)
 
     def enlist(self, address: str, worker_id: str) -> None:
-        pipe = self._idle.pop().stdin
         with suppress(BrokenPipeError):  # `check` reports a worker that is dead.
-            print(address, worker_id, file=pipe, flush=True)
+            print(address, worker_id, file=self._orders, flush=True)
 
     def check(self) -> None:
-        for process in self.processes:
-            if code := process.poll():
-                how = (
-                    f"was killed ({signal.strsignal(-code)})"
-                    if code < 0
-                    else f"ended with status {code}"
-                )
-                raise AuditError(
-                    f"worker {process.pid} {how}; nothing was published, and the next run resumes"
-                )
+        if status := self._leader.poll():
+            number = -status if status < 0 else status - 128
+            how = f"was killed (signal {number})" if number > 0 else f"ended with status {status}"
+            raise AuditError(f"a worker {how}; nothing was published, and the next run resumes")
 
     def close(self) -> None:
-        for process in self.processes:
-            process.kill()
-        for process in self.processes:
-            process.wait()
-            with suppress(BrokenPipeError):
-                cast(IO[str], process.stdin).close()
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._leader.pid, signal.SIGKILL)
+        self._leader.wait()
+        with suppress(BrokenPipeError):
+            self._orders.close()

@@ -10,7 +10,7 @@ from typing import Any
 import apache_beam as beam
 
 from receipt_audit.engine import stages
-from receipt_audit.engine.job import Job
+from receipt_audit.engine.job import JobFile
 
 Ticket = tuple[int, int]
 
@@ -18,15 +18,13 @@ Ticket = tuple[int, int]
 class VerifyArchives(beam.PTransform):  # type: ignore[misc]
     """Read and verify each task's pieces of the archives."""
 
-    def __init__(self, job: Job, reading_tasks: int) -> None:
+    def __init__(self, job: JobFile, reading_tasks: int, workers: int) -> None:
         super().__init__()
-        self._job, self._reading_tasks = job, reading_tasks
+        self._job, self._reading_tasks, self._workers = job, reading_tasks, workers
 
     def expand(self, pipeline: Any) -> Any:
         # Dask keeps the partitions that a graph starts with, so start with one for each worker.
-        numbers = pipeline | "Tasks" >> beam.Create(
-            range(max(self._reading_tasks, self._job.workers))
-        )
+        numbers = pipeline | "Tasks" >> beam.Create(range(max(self._reading_tasks, self._workers)))
         return numbers | "Run" >> beam.FlatMap(_verify, self._job, self._reading_tasks)
 
 
@@ -36,7 +34,7 @@ class RunStage(beam.PTransform):  # type: ignore[misc]
     Every task gives a ticket to every task of the next stage, so grouping them is the barrier.
     """
 
-    def __init__(self, job: Job, stage: int | None = None) -> None:
+    def __init__(self, job: JobFile, stage: int | None = None) -> None:
         super().__init__()
         self._job, self._stage = job, stage
 
@@ -48,12 +46,14 @@ class RunStage(beam.PTransform):  # type: ignore[misc]
         )
 
 
-def _verify(index: int, job: Job, reading_tasks: int) -> Iterator[Ticket]:
-    stages.verify(job, index, reading_tasks)
+def _verify(index: int, job: JobFile, reading_tasks: int) -> Iterator[Ticket]:
+    stages.verify(job.load(), index, reading_tasks)
     yield 0, index
 
 
-def _run(task: Any, job: Job, stage: int | None) -> Iterator[Ticket]:
-    following = stages.gather(job) if stage is None else stages.run_task(job, stage, task[0])
+def _run(task: Any, job: JobFile, stage: int | None) -> Iterator[Ticket]:
+    following = (
+        stages.gather(job.load()) if stage is None else stages.run_task(job.load(), stage, task[0])
+    )
     for index in range(following):
         yield index, task[0]

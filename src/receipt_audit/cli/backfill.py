@@ -9,6 +9,7 @@ from receipt_audit.analysis.database import Row, connect
 from receipt_audit.api import FailOn, Summary
 from receipt_audit.cli import options
 from receipt_audit.cli.terminal import heading, plural, print_table, progress_bar, say
+from receipt_audit.pipelines.worker_pool import forgo_unused_imports
 from receipt_audit.storage.trust_files import load_trust
 
 _ACRS_SHOWN = 10
@@ -35,6 +36,8 @@ def command(
     It uses the facts of the latest run, and reads an archive only where a newly supplied key can
     now decide one of its receipts.
     """
+    if not beam_options:
+        forgo_unused_imports()
     from receipt_audit.cli.summary import finish
     from receipt_audit.pipelines.audit import Request, audit
 

@@ -5,6 +5,7 @@ import click
 from receipt_audit.api import FailOn, Summary
 from receipt_audit.cli import options
 from receipt_audit.cli.terminal import progress_bar
+from receipt_audit.pipelines.worker_pool import forgo_unused_imports
 from receipt_audit.storage.trust_files import load_trust
 
 
@@ -33,6 +34,8 @@ def command(
     PATH is a file, a folder, a glob, or an s3:// or gs:// address. A second run into the same
     --out verifies only new and changed archives, and reports what went missing or was rewritten.
     """
+    if not beam_options:
+        forgo_unused_imports()
     from receipt_audit.cli.summary import finish
     from receipt_audit.pipelines.audit import Request, audit
 

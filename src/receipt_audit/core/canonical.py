@@ -28,7 +28,8 @@ def jcs(value: Any) -> bytes:
         text = orjson.dumps(value, _awkward, _SORTED)
     except orjson.JSONEncodeError:
         raise NoCanonicalFormError("A string holds an unpaired surrogate.") from None
-    if text.isascii() or not _order_may_differ(text):
+    # Code points and UTF-16 units sort alike, unless U+E000-FFFF meets an astral character.
+    if (0xEE not in text and 0xEF not in text) or not _ASTRAL.search(text):
         return text
     return orjson.dumps(_ordered(value, _utf16), _awkward)
 
@@ -48,11 +49,6 @@ def _awkward(value: Any) -> orjson.Fragment:
     if type(value) is not AwkwardNumber:
         raise TypeError(value)
     return orjson.Fragment(rfc8785.dumps(float(value)))
-
-
-def _order_may_differ(text: bytes) -> bool:
-    """Code points and UTF-16 units sort alike, unless U+E000-FFFF meets an astral character."""
-    return (b"\xee" in text or b"\xef" in text) and _ASTRAL.search(text) is not None
 
 
 def _utf16(name: str) -> bytes:

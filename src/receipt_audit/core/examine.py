@@ -1,6 +1,6 @@
 """Stage 1: find each signed object and piece of evidence in a record, and establish its facts."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from hashlib import sha256
 from typing import Any
 
@@ -15,12 +15,12 @@ from receipt_audit.core.strict_json import Json
 from receipt_audit.core.text import dig
 from receipt_audit.core.trust.policy import Policy
 from receipt_audit.schemas.codes import Code
+from receipt_audit.schemas.findings import Finding
 
 _ABSENT = object()
 _UNRECOGNISED = Case(None, (Code.RECORD_UNRECOGNISED(),))
 _ROUNDED = Code.DIGITS_UNSIGNED()
-#: Signatures are checked in runs: alternating with the parser costs a tenth more, in cache misses.
-_BATCH_BYTES = 512 * 1024
+_BATCH_BYTES, _RECORD_OVERHEAD = limits.MIB, 256
 
 #: Each key to try, with the case if it verifies; and the case if none does.
 _Trial = tuple[list[tuple[Verifier, Case]], Case]
@@ -28,32 +28,56 @@ _Trial = tuple[list[tuple[Verifier, Case]], Case]
 
 def examine(records: Iterable[Record], policy: Policy) -> list[Fact]:
     """Return at least one fact for each record, whatever its bytes, so that none disappears."""
-    facts: list[Fact] = []
     trials: dict[Case, _Trial] = {}
-    checked = size = 0
+    return [
+        fact
+        for batch in batches(records, _BATCH_BYTES)
+        for fact in _examine_batch(batch, policy, trials)
+    ]
+
+
+def batches(records: Iterable[Record], most_bytes: int) -> Iterator[list[Record]]:
+    batch, size = [], 0
     for record in records:
+        batch.append(record)
+        size += len(record.data) + _RECORD_OVERHEAD
+        if size >= most_bytes:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def _examine_batch(records: list[Record], policy: Policy, trials: dict[Case, _Trial]) -> list[Fact]:
+    """Take each step for the whole batch. Alternating them costs a sixth more, in cache misses."""
+    digests = [record.oversize_sha256 or sha256(record.data).hexdigest() for record in records]
+    parsed = list(map(_value_or_refusal, records))
+    facts: list[Fact] = []
+    rebuilt = []
+    for record, digest, (value, rounded) in zip(records, digests, parsed, strict=True):
         start = len(facts)
         try:
-            value, rounded = value_of(record)
             _collect(value, policy, facts, start)
         except strict_json.RefusedError as error:
-            facts[start:], rounded = [Fact(Case(None, (error.finding,)))], False
-        data, position, member, _, oversize_sha256, rebuilt = record
-        digest = oversize_sha256 or sha256(data).hexdigest()
+            facts[start:] = [Fact(Case(None, (error.finding,)))]
         for slot, fact in enumerate(facts[start:]):
-            fact.member, fact.position, fact.slot = member, position, slot
+            fact.member, fact.position, fact.slot = record.member, record.position, slot
             fact.record_sha256 = digest
             if rounded and fact.signed_sha256 is not None:
                 fact.case = replace(fact.case, findings=(*fact.case.findings, _ROUNDED))
-        size += len(data)
-        if size >= _BATCH_BYTES or rebuilt:
-            _check_signatures(facts[checked:], policy, trials)
-            checked, size = len(facts), 0
-        if rebuilt:
-            for fact in facts[start:]:
-                fact.case = _doubt_rebuilt(fact.case)
-    _check_signatures(facts[checked:], policy, trials)
+            if record.rebuilt:
+                rebuilt.append(fact)
+    _check_signatures(facts, policy, trials)
+    for fact in rebuilt:
+        fact.case = _doubt_rebuilt(fact.case)
     return facts
+
+
+def _value_or_refusal(record: Record) -> tuple[Any, bool]:
+    try:
+        return value_of(record)
+    except strict_json.RefusedError as error:
+        return error.finding, False
 
 
 def _check_signatures(facts: list[Fact], policy: Policy, trials: dict[Case, _Trial]) -> None:
@@ -114,7 +138,7 @@ def _collect(
         if profiles.ATTESTATION.recognises(value):
             facts.append(_signed_object(profiles.ATTESTATION, value, policy))
     if len(facts) == before:
-        facts.append(Fact(_UNRECOGNISED))
+        facts.append(Fact(Case(None, (value,)) if type(value) is Finding else _UNRECOGNISED))
 
 
 def _unwrap(wrapper: Json, policy: Policy, facts: list[Fact], start: int) -> None:

@@ -22,7 +22,7 @@ class Record(NamedTuple):
     rebuilt: bool = False
 
 
-class Case(msgspec.Struct, frozen=True, array_like=True, gc=False, cache_hash=True):
+class Case(msgspec.Struct, frozen=True, omit_defaults=True, gc=False, cache_hash=True):
     """The facts that judgement reads. A million receipts share a few cases, each judged once."""
 
     #: A receipt profile, a kind of evidence, or None for a record that is neither.

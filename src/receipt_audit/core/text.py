@@ -1,12 +1,12 @@
 """Take untrusted values out of a record: as bounded text, as hashes, or by JSON pointer."""
 
 import re
+from binascii import unhexlify
 from hashlib import sha256
 from typing import Any
 
 from receipt_audit.core.limits import TEXT_CHARS
 
-_HASH = re.compile(r"(?:0[xX])?([0-9a-fA-F]{64})")
 _INDEX = re.compile(r"0|[1-9][0-9]{0,8}")
 
 Path = tuple[str, ...]
@@ -14,8 +14,6 @@ Path = tuple[str, ...]
 
 def printable(text: str) -> str:
     """Bound the text and make it encodable. Texts that differ stay different, as ids must."""
-    if len(text) <= TEXT_CHARS and text.isascii():
-        return text
     clean = text.encode(errors="backslashreplace").decode()
     if clean == text and len(text) <= TEXT_CHARS:
         return text
@@ -25,7 +23,9 @@ def printable(text: str) -> str:
 
 def label(value: Any) -> str | None:
     """Return a non-empty string as printable text, and None for anything else."""
-    return printable(value) if type(value) is str and value else None
+    if type(value) is not str or not value:
+        return None
+    return value if len(value) <= TEXT_CHARS and value.isascii() else printable(value)
 
 
 def shown(value: Any) -> str:
@@ -36,8 +36,14 @@ def shown(value: Any) -> str:
 
 def hash_hex(value: Any) -> str | None:
     """Return 32 bytes of hex (any case, `0x` optional) in lower case, and None for all else."""
-    match = _HASH.fullmatch(value) if type(value) is str else None
-    return match[1].lower() if match else None
+    if type(value) is not str:
+        return None
+    if len(value) == 66 and value.startswith(("0x", "0X")):
+        value = value[2:]
+    try:
+        return unhexlify(value).hex() if len(value) == 64 else None
+    except ValueError:
+        return None
 
 
 def split_pointer(pointer: str) -> Path:

@@ -1,7 +1,10 @@
 """What every task of a run is told, and the small files through which stages inform each other."""
 
+import pickle
 from collections import Counter, defaultdict
 from dataclasses import dataclass
+from functools import lru_cache
+from hashlib import sha256
 from typing import Any, Literal, TypeVar
 
 import msgspec
@@ -10,6 +13,7 @@ from receipt_audit.archives.reader import Piece, Problem
 from receipt_audit.core.judge import Clock
 from receipt_audit.core.text import Path
 from receipt_audit.core.trust.policy import Policy
+from receipt_audit.errors import StorageError
 from receipt_audit.schemas.manifest import Counts, FactsPart
 from receipt_audit.storage import files
 from receipt_audit.storage.runs import Run
@@ -42,6 +46,38 @@ class Job:
 
     def load(self, name: str, kind: type[T]) -> T:
         return msgspec.msgpack.decode(files.read(files.join(self.work, name)), type=kind)
+
+
+@dataclass(frozen=True)
+class JobFile:
+    """The job by reference. Beam would pickle and compress all of it again for every stage."""
+
+    address: str
+    sha256: str
+
+    @classmethod
+    def of(cls, job: Job) -> "JobFile":
+        address, data = files.join(job.work, "job"), pickle.dumps(job)
+        files.write(address, data)
+        return cls(address, sha256(data).hexdigest())
+
+    def load(self) -> Job:
+        return _load(self)
+
+
+@lru_cache(maxsize=1)
+def _load(file: JobFile) -> Job:
+    try:
+        data = files.read(file.address)
+    except files.NotFoundError:
+        raise StorageError(
+            f"a worker cannot see {file.address}; all must share the output folder"
+        ) from None
+    # The digest comes with the graph, so whoever can write to the folder still cannot plant code.
+    if sha256(data).hexdigest() != file.sha256:
+        raise StorageError(f"{file.address} was changed during the run")
+    job: Job = pickle.loads(data)
+    return job
 
 
 class Segment(msgspec.Struct, array_like=True, gc=False):

@@ -95,9 +95,7 @@ def collect(job: Job, tally: Tally) -> Layout:
     if "gather" not in done or not done.issuperset(
         task_names(job, layout := job.load("layout", Layout))
     ):
-        raise AuditError(
-            f"the runner did not run every task, or its workers do not see {job.scratch}"
-        )
+        raise AuditError("the runner did not run every task; nothing was published")
     for name in task_names(job, layout):
         tally.add(*job.load(f"tallies/{name}", tuple[Counts, dict[str, str]]))
     if tally.counts["rows"]["receipts"] != tally.counts["receipts"].pop("expected", 0):

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import msgspec
 
 from receipt_audit.archives.reader import ArchiveReader, ChangedError
-from receipt_audit.core.examine import examine
+from receipt_audit.core.examine import batches, examine
 from receipt_audit.core.facts import Fact, Record
 from receipt_audit.core.limits import MIB
 from receipt_audit.core.profiles import is_evidence
@@ -18,7 +18,7 @@ from receipt_audit.errors import StorageError
 from receipt_audit.schemas.manifest import FactsPart
 from receipt_audit.storage import files
 
-_BATCH_BYTES, _RECORD_OVERHEAD = 2 * MIB, 256
+_BATCH_BYTES = MIB
 _PART_ROWS = 60_000
 _PART_BYTES = 48 * MIB
 _RETRY_AFTER_SECONDS = (0.2, 1.0)
@@ -106,14 +106,7 @@ def _read(job: Job, assignment: Assignment, parts: _Parts, result: PieceResult) 
 
 
 def _batches(reader: ArchiveReader) -> Iterator[list[Record]]:
-    batch, size = [], 0
     try:
-        for record in reader:
-            batch.append(record)
-            size += len(record.data) + _RECORD_OVERHEAD
-            if size >= _BATCH_BYTES:
-                yield batch
-                batch, size = [], 0
+        yield from batches(reader, _BATCH_BYTES)
     except StorageError as error:
         raise _ReadFailedError(error) from None
-    yield batch
