@@ -91,8 +91,9 @@ def audit(request: Request) -> Iterator[Run]:
                 if isinstance(error, UsageError):
                     files.remove(job.marks)
             raise
-        with suppress(StorageError):
-            _tidy(scratch, run)
+        if not request.dry_run:
+            with suppress(StorageError):
+                _tidy(out, run)
         yield run
 
 

@@ -97,7 +97,7 @@ def _print_receipt(row: dict[str, Any]) -> None:
     say("  " + ", ".join(f"{claim} {row[claim]}" for claim in CLAIMS if row[claim]))
     print_table(("", ""), ((name, row[name]) for name in _FACTS if row[name] is not None))
     say()
-    names = ("claim", "result", "code", "detail", "rule")
+    names = ("claim", "result", "code", "rule", "detail")
     print_table(names, ([finding[name] for name in names] for finding in row["findings"]))
     for exception in row["exceptions"]:
         waiver = (

@@ -1,5 +1,7 @@
 """`receipt-audit keys`."""
 
+from datetime import UTC, datetime
+
 import click
 import msgspec
 
@@ -37,7 +39,7 @@ def list_keys(out: str | None, trust_files: tuple[str, ...], as_json: bool) -> N
     """Show each key's history, and how many receipts of the latest run in DIR name it."""
     run = None if out is None else runs.open_run(files.absolute(out))
     if trust_files:
-        entries = trust_snapshot.key_entries(load_trust(*trust_files).policy)
+        entries = trust_snapshot.key_entries(load_trust(*trust_files).policy, datetime.now(UTC))
     elif run is not None:
         entries = run.manifest.keys
     else:

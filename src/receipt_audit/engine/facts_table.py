@@ -2,19 +2,23 @@
 
 from collections.abc import Sequence
 from hashlib import sha256
-from operator import attrgetter
 
 import numpy as np
 import pyarrow as pa
+from msgspec.structs import astuple
 
 from receipt_audit.core.facts import Case, Fact
 from receipt_audit.core.judge import stale
+from receipt_audit.core.limits import MIB
 from receipt_audit.engine import columns, parts
 from receipt_audit.engine.columns import LABEL
 from receipt_audit.engine.job import Job, Shard
 from receipt_audit.schemas.manifest import FactsPart
 from receipt_audit.schemas.tables import COUNT, TEXT, TEXTS, TIME, layout
 from receipt_audit.storage import files, runs
+
+_BATCH_ROWS, _BATCH_BYTES = 1000, 8 * MIB
+_PART_ROWS, _PART_BYTES = 60_000, 64 * MIB
 
 _ATTRIBUTES = layout(
     id=TEXT, signed_sha256=TEXT, signed_at=TIME, event_id=TEXT, mandate_id=LABEL, single_use=TEXT,
@@ -25,22 +29,69 @@ _ATTRIBUTES = layout(
 FACTS = pa.schema([*_ATTRIBUTES, *layout(source=LABEL, case=LABEL)])
 
 
-def write(job: Job, facts: list[Fact], sources: list[str]) -> tuple[str, FactsPart]:
-    numbers: dict[Case, int] = {}
-    cases = np.array([numbers.setdefault(fact.case, len(numbers)) for fact in facts])
-    table = pa.table(
-        {
-            field.name: pa.array(list(map(attrgetter(field.name), facts)), field.type)
-            for field in _ATTRIBUTES
-        }
-        | {"source": pa.array(sources, LABEL), "case": columns.encoded(numbers, cases)}
-    )
-    data = parts.to_parquet(table)
-    digest = sha256(memoryview(data)).hexdigest()
-    files.write(runs.facts_address(job.scratch, digest), data, durable=job.scratch == job.out)
-    return digest, FactsPart(
-        len(facts), table.nbytes, tuple(sorted({case.kind or "" for case in numbers}))
-    )
+class Writer:
+    """Gathers facts into parts. They become columns at once, while they are still in the cache."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._facts: list[Fact] = []
+        self._sources: list[str] = []
+        self._batches: list[pa.RecordBatch] = []
+        self._cases: dict[Case, int] = {}
+        self._rows = self._bytes = self._unconverted_bytes = 0
+        self.written: dict[str, FactsPart] = {}
+        #: The parts that hold each source's facts.
+        self.parts_of: dict[str, tuple[str, ...]] = {}
+
+    def add(self, facts: list[Fact], source: str, record_bytes: int) -> None:
+        self._facts += facts
+        self._sources += [source] * len(facts)
+        self._unconverted_bytes += record_bytes
+        if len(self._facts) >= _BATCH_ROWS or self._unconverted_bytes >= _BATCH_BYTES:
+            self._convert()
+            if self._rows >= _PART_ROWS or self._bytes >= _PART_BYTES:
+                self.flush()
+
+    def flush(self) -> None:
+        self._convert()
+        if not self._batches:
+            return
+        table = pa.Table.from_batches(self._batches).combine_chunks()
+        table = pa.table(
+            {f.name: table[f.name].cast(f.type) for f in FACTS if f.name != "case"}
+            | {"case": columns.encoded(self._cases, columns.ints(table["case"]))}
+        )
+        data = parts.to_parquet(table)
+        digest = sha256(memoryview(data)).hexdigest()
+        files.write(
+            runs.facts_address(self._job.scratch, digest),
+            data,
+            durable=self._job.is_published,
+        )
+        kinds = tuple(sorted({case.kind or "" for case in self._cases}))
+        self.written[digest] = FactsPart(table.num_rows, table.nbytes, kinds)
+        for source in columns.labels(table["source"])[1][:-1]:
+            self.parts_of[source] = (*self.parts_of.get(source, ()), digest)
+        self._batches, self._cases, self._rows, self._bytes = [], {}, 0, 0
+
+    def _convert(self) -> None:
+        if not self._facts:
+            return
+        values = dict(
+            zip(Fact.__struct_fields__, zip(*map(astuple, self._facts), strict=True), strict=True)
+        )
+        numbers = [self._cases.setdefault(case, len(self._cases)) for case in values["case"]]
+        batch = pa.record_batch(
+            {
+                f.name: pa.array(values[f.name], TEXT if f.type == LABEL else f.type)
+                for f in _ATTRIBUTES
+            }
+            | {"source": pa.array(self._sources, TEXT), "case": pa.array(numbers, COUNT)}
+        )
+        self._batches.append(batch)
+        self._rows += batch.num_rows
+        self._bytes += batch.nbytes
+        self._facts, self._sources, self._unconverted_bytes = [], [], 0
 
 
 def read(address: str, names: Sequence[str]) -> pa.Table:

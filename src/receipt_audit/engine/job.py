@@ -38,6 +38,10 @@ class Job:
     workers: int
 
     @property
+    def is_published(self) -> bool:
+        return self.scratch == self.out
+
+    @property
     def marks(self) -> str:
         return files.join(self.scratch, "work", "marks")
 

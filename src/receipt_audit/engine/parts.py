@@ -50,7 +50,7 @@ def write_part(job: Job, tally: Tally, name: str, part: str, columns: Any) -> No
 def store(job: Job, tally: Tally, path: str, data: bytes | pa.Buffer) -> None:
     digest = tally.parts[path] = sha256(memoryview(data)).hexdigest()
     address = files.join(job.run_dir, path)
-    if job.previous is not None and not files.is_remote(job.out):
+    if job.previous is not None and job.is_published and not files.is_remote(job.out):
         twin = next((p for p, d in job.previous.manifest.parts.items() if d == digest), None)
         if (
             twin
@@ -58,7 +58,7 @@ def store(job: Job, tally: Tally, path: str, data: bytes | pa.Buffer) -> None:
             and files.sha256(address) == digest
         ):
             return
-    files.write(address, data, durable=job.scratch == job.out)
+    files.write(address, data, durable=job.is_published)
 
 
 def read_parquet(source: Any, schema: pa.Schema) -> pa.Table:

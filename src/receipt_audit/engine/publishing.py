@@ -25,7 +25,7 @@ def manifest(job: Job, layout: Layout, tally: Tally, trust: Trust, **request: An
         policy_sha256=trust.sha256,
         trust_files=trust.digests,
         witness_sha256=[trust.digests[name] for name in trust.witness_files],
-        keys=trust_snapshot.key_entries(trust.policy),
+        keys=trust_snapshot.key_entries(trust.policy, instants.to_datetime(layout.clock.now)),
         counts=tally.totals(),
         parts=dict(sorted(tally.parts.items())),
         facts=layout.facts,

@@ -8,19 +8,16 @@ import msgspec
 
 from receipt_audit.archives.reader import ArchiveReader, ChangedError
 from receipt_audit.core.examine import batches, examine
-from receipt_audit.core.facts import Fact, Record
+from receipt_audit.core.facts import Record
 from receipt_audit.core.limits import MIB
 from receipt_audit.core.profiles import is_evidence
 from receipt_audit.core.text import printable
-from receipt_audit.engine import facts_table
+from receipt_audit.engine.facts_table import Writer
 from receipt_audit.engine.job import Assignment, Job, Mark, PieceResult
 from receipt_audit.errors import StorageError
-from receipt_audit.schemas.manifest import FactsPart
 from receipt_audit.storage import files
 
 _BATCH_BYTES = MIB
-_PART_ROWS = 60_000
-_PART_BYTES = 48 * MIB
 _RETRY_AFTER_SECONDS = (0.2, 1.0)
 
 
@@ -32,48 +29,19 @@ class _ReadFailedError(Exception):
         self.may_pass = not isinstance(cause, ChangedError | files.NotFoundError)
 
 
-class _Parts:
-    """Gathers facts, and writes a part whenever there are enough."""
-
-    def __init__(self, job: Job) -> None:
-        self.job = job
-        self.facts: list[Fact] = []
-        self.sources: list[str] = []
-        self.body_bytes = 0
-        self.written: dict[str, FactsPart] = {}
-        self.by_source: dict[str, tuple[str, ...]] = {}
-
-    def add(self, facts: list[Fact], source: str) -> None:
-        self.facts += facts
-        self.sources += [source] * len(facts)
-        self.body_bytes += sum([len(fact.body or fact.validation_scope or "") for fact in facts])
-        if len(self.facts) >= _PART_ROWS or self.body_bytes >= _PART_BYTES:
-            self.flush()
-
-    def flush(self) -> None:
-        if self.facts:
-            digest, part = facts_table.write(self.job, self.facts, self.sources)
-            self.written[digest] = part
-            for source in dict.fromkeys(self.sources):
-                self.by_source[source] = (*self.by_source.get(source, ()), digest)
-        self.facts.clear()
-        self.sources.clear()
-        self.body_bytes = 0
-
-
 def verify_task(job: Job, index: int) -> None:
     name, assignments = job.load(f"tasks/{index}", tuple[str, list[Assignment]])
     if files.exists(files.join(job.marks, name)):
         return
-    parts = _Parts(job)
+    parts = Writer(job)
     results = [_read_with_retries(job, assignment, parts) for assignment in assignments]
     parts.flush()
     for result in results:
-        result.parts = parts.by_source.get(result.source, ())
+        result.parts = parts.parts_of.get(result.source, ())
     files.write(files.join(job.marks, name), msgspec.msgpack.encode(Mark(results, parts.written)))
 
 
-def _read_with_retries(job: Job, assignment: Assignment, parts: _Parts) -> PieceResult:
+def _read_with_retries(job: Job, assignment: Assignment, parts: Writer) -> PieceResult:
     """Each attempt has a source of its own, so the rows of a failed one are never used."""
     attempt = 0
     while True:
@@ -89,7 +57,7 @@ def _read_with_retries(job: Job, assignment: Assignment, parts: _Parts) -> Piece
             return result
 
 
-def _read(job: Job, assignment: Assignment, parts: _Parts, result: PieceResult) -> None:
+def _read(job: Job, assignment: Assignment, parts: Writer, result: PieceResult) -> None:
     reader = ArchiveReader(
         assignment.path, job.receipt_at, assignment.piece, (assignment.size, assignment.version)
     )
@@ -97,10 +65,10 @@ def _read(job: Job, assignment: Assignment, parts: _Parts, result: PieceResult) 
         facts = examine(batch, job.policy)
         kinds = Counter([fact.case.kind for fact in facts])
         evidence = sum(count for kind, count in kinds.items() if is_evidence(kind))
-        result.records += [fact.slot for fact in facts].count(0)
+        result.records += len(batch)
         result.receipts += len(facts) - evidence
         result.evidence += evidence
-        parts.add(facts, result.source)
+        parts.add(facts, result.source, sum([len(record.data) for record in batch]))
     result.sha256, result.lines = reader.sha256, reader.lines
     result.problems = (*filter(None, [reader.problem]), *reader.member_problems)
 

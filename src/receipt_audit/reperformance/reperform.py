@@ -100,7 +100,9 @@ def reperform(data: bytes, trust: Trust | None = None) -> Reperformance:
             result.receipts.append(_compare(receipt, findings, verdicts[place], unaided[place]))
     used = {(verdict.issuer, verdict.key_id) for verdict in verdicts.values()}
     result.keys = [
-        key_entry(key) for _, key in sorted(policy.keys.items()) if (key.issuer, key.id) in used
+        key_entry(key, datetime.now(UTC))
+        for _, key in sorted(policy.keys.items())
+        if (key.issuer, key.id) in used
     ]
     return result
 

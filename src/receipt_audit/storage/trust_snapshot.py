@@ -1,5 +1,7 @@
 """The policy as a run keeps it, so that the run can be explained after the files have changed."""
 
+from datetime import datetime
+
 import msgspec
 
 from receipt_audit.core import instants
@@ -29,11 +31,11 @@ def policy_of(run: Run) -> Policy:
     return build_policy(snapshot.sources, snapshot.waivers, snapshot.retention_days)
 
 
-def key_entries(policy: Policy) -> list[KeyEntry]:
-    return [key_entry(key) for _, key in sorted(policy.keys.items())]
+def key_entries(policy: Policy, now: datetime) -> list[KeyEntry]:
+    return [key_entry(key, now) for _, key in sorted(policy.keys.items())]
 
 
-def key_entry(key: Key) -> KeyEntry:
+def key_entry(key: Key, now: datetime) -> KeyEntry:
     moments = (key.effective_at, key.retired_at, key.revoked_at, key.compromised_at)
     effective, retired, revoked, compromised = (
         None if at is None else instants.to_datetime(at) for at in moments
@@ -44,7 +46,7 @@ def key_entry(key: Key) -> KeyEntry:
         "revoked": revoked or key.revoked_undated,
         "in doubt": key.objections,
         "inactive": key.inactive and not retired,
-        "bounded": retired,
+        "retired": retired and retired <= now,
     }
     status = next((name for name, applies in states.items() if applies), "active")
     return KeyEntry(

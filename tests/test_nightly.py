@@ -1,0 +1,374 @@
+"""Runs over several nights: reuse, changes, first sightings, alerts and the chain."""
+
+import gzip
+import json
+import os
+import shutil
+from datetime import UTC, datetime
+
+import pytest
+
+from receipt_audit import AuditError, LedgerError
+from receipt_audit.engine import reuse
+from receipt_audit.storage import runs
+
+import issuer as make
+from issuer import Stratalize, edited
+from support import CALCULATOR, KEY, cli, refused, snapshot
+
+A, B, C = (KEY.gsr(name) for name in "abc")
+NEXT = Stratalize("next")
+
+
+def now():
+    return datetime.now(UTC).isoformat()
+
+
+def test_a_night_verifies_only_what_is_new_and_shares_the_rest(store):
+    store.put("1.jsonl", A, B)
+    first = store.run()
+    store.put("2.jsonl", C)
+    second = store.run()
+    assert (second.receipts, second.reused, store.changes()) == (3, 2, [])
+    assert [row["status"] for row in store.table("archives")] == ["reused", "read"]
+    assert os.stat(f"{first.run_dir}/receipts/part-00000.parquet").st_nlink == 2
+    assert store.run(full=True).reused == 0
+
+
+def test_a_file_rewritten_with_the_same_size_and_time_is_caught(store):
+    path = store.put("1.jsonl", A, B)
+    store.run()
+    before = path.stat()
+    store.put("1.jsonl", edited(A, "/payment/amount_atomic", "90000"), B)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert path.stat().st_size == before.st_size
+    assert (store.run().invalid, store.changes()) == (1, [("a", "rewritten"), ("a", "verdict")])
+
+
+def test_altered_facts_and_facts_of_another_verifier_are_not_reused(store, monkeypatch):
+    store.put("1.jsonl", A)
+    store.run()
+    (part,) = (store.out / "facts").iterdir()
+    part.write_bytes(part.read_bytes()[:-1] + b"x")
+    assert (store.run().reused, store.run().reused) == (0, 1)
+    monkeypatch.setattr(reuse, "_verifier_digest", lambda: "upgraded")
+    assert (store.run().reused, store.changes()) == (0, [])
+    monkeypatch.setattr(reuse, "_verifier_digest", lambda: "upgraded again")
+    shutil.rmtree(store.archive)
+    assert (store.backfill().exit_code(), store.column("reason")) == (1, {"a": "FACTS_STALE"})
+
+
+def test_altered_history_stops_the_run(store):
+    store.put("1.jsonl", A)
+    next((store.out / "runs" / store.run().run_id / "history").iterdir()).write_bytes(b"x")
+    with pytest.raises(LedgerError, match="not what its run's manifest says"):
+        store.run()
+
+
+@pytest.mark.parametrize(
+    ("stand_in", "change"),
+    [
+        ([], "missing"),
+        ([edited(A, "/signature/signed_at", "2026-07-01T00:00:00Z")], "rewritten"),
+        ([edited(A, "/signature/value", B["signature"]["value"])], "rewritten"),
+        ([edited(A, "/payment/asset", "DAI")], "rewritten"),
+        ([KEY.gsr("a", note="signed again")], "rewritten"),
+    ],
+)
+def test_a_loss_stays_reported_until_it_is_restored(store, stand_in, change):
+    store.put("1.jsonl", A, B)
+    store.run()
+    seen = store.column("first_seen_at")
+    store.put("1.jsonl", *stand_in, B)
+    assert (store.run().exit_code("new"), ("a", change) in store.changes()) == (3, True)
+    assert (store.run().exit_code(), store.last.exit_code("new"), store.changes()) == (
+        3,
+        0,
+        [("a", change)],
+    )
+    store.put("1.jsonl", A, B)
+    assert store.run().exit_code() == 0
+    assert {kind for _, kind in store.changes()} <= {"verdict"}
+    assert store.column("first_seen_at") == seen
+
+
+def test_moving_compacting_and_reformatting_are_no_change(store):
+    store.put("1.jsonl", A)
+    store.put("2.jsonl", B, C)
+    store.run()
+    (store.archive / "2.jsonl").rename(store.archive / "renamed.jsonl")
+    assert (store.run().reused, store.changes()) == (3, [])
+    shutil.rmtree(store.archive)
+    store.archive.mkdir()
+    (store.archive / "all.json.gz").write_bytes(
+        gzip.compress(json.dumps([C, B, A], indent=1, sort_keys=True).encode())
+    )
+    assert (store.run().exit_code(), store.changes()) == (0, [])
+
+
+def test_removing_a_forgery_is_no_loss_but_deleting_an_invalid_receipt_is(store):
+    store.put(
+        "1.jsonl",
+        A,
+        edited(A, "/payment/asset", "DAI"),
+        edited(B, "/payment/asset", "DAI"),
+        edited(C, "/payment/asset", "DAI"),
+    )
+    store.run()
+    store.put("1.jsonl", A, C)
+    store.run()
+    assert store.changes() == [("b", "missing"), ("c", "verdict")]
+
+
+def test_becoming_anchored_is_normal(store):
+    store.put("1.jsonl", A, {"synthesis_id": "syn-a", "reason": "pending_anchor"})
+    store.run()
+    anchored = edited(
+        edited(A, "/anchor/anchor_status", "anchored"), "/anchor/anchor_tx_hash", f"0x{'1' * 64}"
+    )
+    store.put("1.jsonl", anchored, make.proofs("ab", f"0x{'2' * 64}")[0])
+    assert (store.run().exit_code(), store.changes()) == (
+        0,
+        [("a", "anchored"), ("syn-a", "anchored")],
+    )
+
+
+def test_an_unreadable_archive_is_no_deletion_and_hides_none(store):
+    path, other = store.put("1.jsonl", A), store.put("2.jsonl", B)
+    store.put("3.jsonl", C)
+    store.run()
+    path.write_text(json.dumps(A), encoding="utf-16")
+    other.unlink()
+    for _ in range(2):
+        assert (store.run().exit_code(), store.changes()) == (1, [("b", "missing")])
+    path.unlink()
+    store.run()
+    assert store.changes() == [("a", "missing"), ("b", "missing")]
+
+
+def test_a_run_over_other_paths_is_no_deletion_and_says_so(store):
+    one, two = store.put("1.jsonl", A), store.put("2.jsonl", B)
+    store.run()
+    done = cli("run", two, "--trust", store.policy, "--out", store.out, expect=0)
+    assert "outside the paths" in done.stderr
+    assert store.changes() == []
+    one.unlink()  # As when a shell expands a glob, the paths no longer name what was deleted.
+    store.run([two])
+    assert store.changes() == [("a", "missing")]
+
+
+def test_retention_lets_only_old_receipts_go(store):
+    store.trusting(top={"retention_days": 30}).put("1.jsonl", A, B, C, KEY.gsr("young", now()))
+    store.run()
+    store.put("1.jsonl", B, edited(C, "/signature/signed_at", make.AT.replace("03T", "01T")))
+    counts = store.run().counts["completeness"]
+    assert store.changes() == [("c", "rewritten"), ("young", "missing")]
+    assert counts == {"opening": 4, "expired": 1, "missing": 1, "rewritten": 1, "closing": 1}
+
+
+def test_only_a_verifying_signature_earns_the_date_that_clears_a_receipt(store):
+    planted = KEY.gsr("planted")
+    calculation = CALCULATOR.receipt("planted")
+    borrowed = {
+        **calculation,
+        **{k: CALCULATOR.receipt("other")[k] for k in ("signature", "payload_sha256")},
+    }
+    store.put("1.jsonl", A, edited(planted, "/signature/value", A["signature"]["value"]), borrowed)
+    store.run()
+    assert [row["first_seen_at"] is None for row in store.table("receipts")] == [False, True, True]
+    theft = now()
+    store.put("1.jsonl", A, planted, B)
+    store.trusting(key_history=[{"key_id": KEY.id, "compromised_at": theft}]).run()
+    assert store.column("integrity") == {"a": "valid", "planted": "unknown", "b": "unknown"}
+    assert store.column("time_source")["a"] == "witnessed"
+
+
+def test_a_late_arrival_under_a_retired_key_is_flagged_but_not_in_the_first_run(store):
+    store.trusting(
+        key_history=[{"key_id": KEY.id, "retired_at": "2026-09-01T00:00:00Z"}],
+        witnesses=[make.anchor_witness(C)],
+    )
+    store.put("1.jsonl", A)
+    assert store.run().exit_code() == 0
+    store.put("2.jsonl", B, C)
+    assert (store.run().exit_code(), store.found("LATE_ARRIVAL"), store.last.valid) == (4, ["b"], 3)
+
+
+def test_a_waiver_silences_until_it_expires_and_changes_no_verdict(store):
+    store.put("1.jsonl", A, edited(B, "/payment/asset", "DAI"), C)
+    assert store.cli_run("--fail-on", "new", expect=3)["invalid"] == 1
+    store.cli_run("--fail-on", "new", expect=0)
+    store.cli_run("--fail-on", "never", expect=0)
+    store.put("1.jsonl", A, edited(B, "/payment/asset", "DAI"))
+
+    def waive(expires):
+        selectors = (
+            {"receipt_id": "b"},
+            {"code": "RECEIPT_MISSING", "receipt_id": "c"},
+            {"receipt_id": "a"},
+        )
+        store.trusting(
+            top={"waivers": [{"reason": "ticket 7", "expires": expires, **s} for s in selectors]}
+        )
+
+    waive("2999-01-01")
+    assert store.cli_run(expect=0)["invalid"] == 1
+    assert ({row["waiver"] for row in store.table("exceptions")}, store.changes()) == (
+        {"ticket 7"},
+        [("c", "missing")],
+    )
+    waive("2020-01-01T00:00:00Z")
+    store.cli_run("--fail-on", "new", expect=3)
+
+
+@pytest.mark.parametrize(
+    ("harm", "saying"),
+    [
+        (
+            lambda first, last: (first / "manifest.json").write_text(
+                (first / "manifest.json").read_text() + " "
+            ),
+            "altered",
+        ),
+        (lambda first, last: shutil.rmtree(first), "gone"),
+        (lambda first, last: (first / "changes/part-00000.parquet").unlink(), "is gone"),
+        (
+            lambda first, last: (last / "findings/part-00001.parquet").write_bytes(b"x"),
+            "is altered",
+        ),
+        (
+            lambda first, last: (last / "receipts/more.parquet").write_bytes(b"x"),
+            "not in the manifest",
+        ),
+        (lambda first, last: next((last.parent.parent / "facts").iterdir()).unlink(), "is gone"),
+    ],
+)
+def test_check_catches_any_harm_to_the_chain(store, harm, saying):
+    folders = []
+    for name, receipt in (("1.jsonl", A), ("2.jsonl", B)):
+        store.put(name, receipt)
+        folders.append(store.out / "runs" / store.run().run_id)
+    assert (
+        make.sha((folders[1] / "manifest.json").read_bytes())
+        in cli("check", store.out, "--chain-only", expect=0).stdout
+    )
+    harm(*folders)
+    assert saying in cli("check", store.out, "--chain-only", expect=3).stdout
+
+
+def test_a_kept_head_digest_catches_a_rollback(store):
+    store.put("1.jsonl", A)
+    first, second = store.run(), store.run()
+    head = json.loads(cli("check", store.out, "--chain-only", "--json").stdout)["head"]
+    shutil.rmtree(second.run_dir)
+    (store.out / "latest").write_text(first.run_id)
+    assert "rolled back" in cli("check", store.out, "--chain-only", "--head", head, expect=3).stdout
+
+
+def test_prune_keeps_the_chain_the_dates_and_the_losses(store):
+    store.put("1.jsonl", A, B)
+    first = store.run()
+    seen = store.column("first_seen_at")["a"]
+    store.put("1.jsonl", A)
+    store.run()
+    assert "Pruned 1 run." in cli("prune", store.out, "--keep", 1, expect=0).stdout
+    assert (sorted(os.listdir(first.run_dir)), len(os.listdir(store.out / "facts"))) == (
+        ["manifest.json", "pruned"],
+        1,
+    )
+    assert (store.run().reused, store.column("first_seen_at")["a"], store.changes()) == (
+        1,
+        seen,
+        [("b", "missing")],
+    )
+    assert "3 runs (1 pruned)" in cli("check", store.out, "--chain-only", expect=0).stdout
+    refused("query", store.out, "FROM receipts", "--run", first.run_id, saying="was pruned")
+
+
+def test_two_runs_cannot_both_publish_over_one_predecessor(store, monkeypatch):
+    store.put("1.jsonl", A)
+    store.run()
+    with runs.locked(str(store.out)):
+        refused(*store.command(), saying="another receipt-audit", status=1)
+    # Where there is no lock, as on an object store, a rival publishes while this run works.
+    monkeypatch.setattr(runs.fcntl, "flock", lambda *_: None)
+    publish = runs.publish
+    monkeypatch.setattr(
+        runs, "publish", lambda *arguments: (store.cli_run(expect=0), publish(*arguments))
+    )
+    with pytest.raises(AuditError, match="meanwhile"):
+        store.run()
+    assert "2 runs" in cli("check", store.out, "--chain-only", expect=0).stdout
+
+
+def test_a_run_killed_between_its_manifest_and_latest_still_counts(store):
+    store.put("1.jsonl", A)
+    first, _ = store.run(), store.run()
+    (store.out / "latest").write_text(first.run_id)
+    assert store.run().run_id.startswith("000003")
+    cli("check", store.out, "--chain-only", expect=0)
+
+
+def test_a_backfill_reads_only_what_a_new_key_can_decide(store):
+    old, new = (
+        store.put("old.jsonl", A, B),
+        store.put("new.jsonl", NEXT.gsr("n"), NEXT.attest({"a": 1})),
+    )
+    assert store.run().unknown == 2
+    seen = store.column("first_seen_at")["a"]
+    old.unlink()
+    away = new.rename(store.folder / "away")
+    store.trusting(KEY.keys(NEXT))
+    assert (store.backfill().exit_code(), store.column("reason")["n"]) == (
+        1,
+        "SIGNATURE_NOT_CHECKED",
+    )
+    away.rename(new)
+    summary = store.backfill()
+    assert (summary.valid, summary.reused, summary.changed, summary.exit_code()) == (4, 2, 2, 0)
+    assert store.column("first_seen_at")["n"] == seen  # The very same bytes were there that night.
+
+
+def test_a_backfill_does_not_take_in_a_changed_archive(store):
+    store.put("1.jsonl", NEXT.gsr("n"))
+    store.run()
+    store.put("1.jsonl", NEXT.gsr("slipped in"))
+    assert store.trusting(KEY.keys(NEXT)).backfill().exit_code() == 1
+    assert store.column("integrity") == {"n": "unknown"}
+
+
+def test_a_dry_run_tells_the_reach_of_a_theft_and_writes_nothing(store):
+    steps, after = make.leaves("run", "bc"), KEY.gsr("after", "2026-09-02T00:00:00Z")
+    store.put("1.jsonl", A, B, C, after, NEXT.acr("run", steps), steps)
+    store.trusting(KEY.keys(NEXT)).run()
+    shutil.rmtree(store.archive)
+    before = snapshot(store.out)
+    history = [{"key_id": KEY.id, "compromised_at": "2026-09-01T00:00:00Z"}]
+    store.trusting(KEY.keys(NEXT), key_history=history, witnesses=[make.anchor_witness(A)])
+    command = ("backfill", "--trust", store.policy, "--out", store.out)
+    result = json.loads(cli(*command, "--dry-run", "--json", expect=3).stdout)
+    assert snapshot(store.out) == before
+    assert (result["run_id"], result["changed"], result["reused"]) == (None, 3, 5)
+    assert [
+        (m["key_id"], m["after"], m["reason"], m["rule"], m["receipts"]) for m in result["moves"]
+    ] == [
+        (KEY.id, "unknown", "COMPROMISE_UNWITNESSED", "require-witness", 2),
+        (KEY.id, "invalid", "KEY_COMPROMISED", "require-witness", 1),
+    ]
+    groups = [
+        (g["timing"], g["receipts"], g["acr_ids"]) for g in result["compromises"][0]["groups"]
+    ]
+    assert groups == [
+        ("witnessed before", 1, []),
+        ("only claimed before", 2, ["run"]),
+        ("after", 1, []),
+    ]
+    assert "ACRs on receipts only claimed before: run" in cli(*command, expect=3).stdout
+    listed = {
+        key["key_id"]: key for key in json.loads(cli("keys", "list", store.out, "--json").stdout)
+    }
+    assert (listed[KEY.id]["status"], listed[KEY.id]["receipts"], listed[NEXT.id]["receipts"]) == (
+        "compromised",
+        4,
+        1,
+    )
