@@ -169,7 +169,7 @@ def test_a_cut_off_gzip_keeps_every_record_before_the_cut(store):
 DAMAGED = {
     "crc.jsonl.gz": (gzip.compress(LINES)[:-8] + bytes(8), 4),
     "trailing.jsonl.gz": (gzip.compress(LINES) + LINES, 4),
-    "trailing.jsonl.bz2": (bz2.compress(LINES) + LINES, 4),
+    "trailing.jsonl.bz2": (bz2.compress(LINES) + b"{}", 4),
     "cut.jsonl.zst": (zstd(LINES) + zstd(LINES)[:99], 4),
     "cut.jsonl.bz2": (bz2.compress(LINES) + bz2.compress(LINES)[:99], 4),
     "empty.jsonl.gz": (b"", 0),

@@ -51,7 +51,7 @@ class Outcome:
     @property
     def measured(self) -> str:
         if self.unexpected is not None:
-            return f"{self.unexpected:,} of {self.rows:,} rows do not meet it"
+            return f"{self.unexpected:,} of {self.rows:,} rows break it"
         return "no rows to test" if self.observed is None else f"observed: {self.observed}"
 
 

@@ -1,5 +1,6 @@
 """Compression, tar and zip, recognised by their first bytes. Members are streamed, never unpacked."""
 
+import gzip
 import io
 import sys
 from collections.abc import Iterator
@@ -40,27 +41,49 @@ def form_of(head: bytes) -> str | None:
 
 
 def decompressed(codec: str, stream: Stream, budget: Budget) -> Stream:
-    """The standard library's readers join several members, and raise where one is cut off."""
-    module: Any
     if codec == "gzip":
-        import gzip as module
-    elif codec == "bzip2":
-        import bz2 as module
-    elif codec == "xz":
-        import lzma as module
-    elif sys.version_info >= (3, 14):
-        from compression import zstd as module
+        return Stream(_expanded(gzip.open(cast(Any, stream)), budget))
+    return Stream(_frames(_decompressor(codec), stream, budget))
+
+
+def _decompressor(codec: str) -> Any:
+    if codec == "bzip2":
+        import bz2
+
+        return bz2.BZ2Decompressor
+    if codec == "xz":
+        import lzma
+
+        return lzma.LZMADecompressor
+    if sys.version_info >= (3, 14):
+        from compression import zstd
     else:
-        from backports import zstd as module
-    return Stream(_expanded(module.open(stream, "rb"), budget, stream))
+        from backports import zstd
+    return zstd.ZstdDecompressor
 
 
-def _expanded(file: Any, budget: Budget, stored: Stream | None = None) -> Iterator[bytes]:
+def _frames(new_decompressor: Any, stream: Stream, budget: Budget) -> Iterator[bytes]:
+    """Join streams that follow each other. `bz2.open` would take a corrupt later one for the end."""
+    decompressor = None
+    for data in stream.take():
+        while (data := data if decompressor else data.lstrip(b"\0")) or (
+            decompressor and not decompressor.needs_input
+        ):
+            decompressor = decompressor or new_decompressor()
+            chunk, data = decoding(decompressor.decompress, data, CHUNK), b""
+            if decompressor.eof:
+                data, decompressor = decompressor.unused_data, None
+            if chunk:
+                budget.spend(size=len(chunk))
+                yield chunk
+    if decompressor is not None:
+        raise DamageError("it is cut off")
+
+
+def _expanded(file: Any, budget: Budget) -> Iterator[bytes]:
     while chunk := decoding(file.read1, CHUNK):
         budget.spend(size=len(chunk))
         yield chunk
-    if stored is not None and stored.read(1):
-        raise DamageError("other data follows its compressed stream")
 
 
 def decoding(call: Any, *arguments: Any) -> Any:

@@ -93,7 +93,8 @@ def decode_base64(text: Any) -> bytes | None:
     if type(text) is not str:
         return None
     try:
-        return pybase64.b64decode(text + "=" * (-len(text) % 4), b"-_", True)
+        alphabet = None if "+" in text or "/" in text else b"-_"
+        return pybase64.b64decode(text + "=" * (-len(text) % 4), alphabet, True)
     except ValueError:
         return None
 

@@ -1,0 +1,28 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: install demo test lint bench
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+# The demo store holds tampered receipts, so its audit ends with exit 3 unless told otherwise.
+demo: install
+	rm -rf demo
+	$(BIN)/receipt-audit run fixtures/demo/archive --trust fixtures/demo/policy.toml --out demo/audit --fail-on never
+	$(BIN)/receipt-audit report demo/audit --to demo/report --suite configs/gate.suite.json
+
+test: install
+	$(BIN)/python -m pytest --quiet --numprocesses auto
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: install
+	$(BIN)/python benchmarks/bench.py

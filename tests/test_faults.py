@@ -1,0 +1,221 @@
+"""What goes wrong around a run. Each ends promptly, says why, and publishes nothing by halves."""
+
+import ipaddress
+import json
+import os
+import pty
+import resource
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+
+from receipt_audit.engine import verifying
+
+from issuer import edited, line
+from support import CALCULATOR, CLI, KEY, cli, refused, snapshot
+
+ROWS = 40_000
+
+
+class Busy:
+    """A second run that is under way, with a finished shard behind it."""
+
+    def __init__(self, store):
+        store.put("first.jsonl", KEY.gsr("first"))
+        self.first = store.run()
+        self.before = snapshot(self.first.run_dir)
+        for number in range(4):
+            store.put(f"{number}.jsonl", *[line(CALCULATOR.receipt(str(number)))] * (ROWS // 4))
+        self.process = psutil.Popen(
+            [CLI, *map(str, store.command("--workers", 2))],
+            stderr=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        while not list(store.out.glob("work/marks/[!.]*")):
+            assert self.process.poll() is None
+            time.sleep(0.01)
+        self.family = self.process.children(recursive=True)
+
+    def ends(self):
+        errors = self.process.communicate(timeout=30)[1]
+        psutil.wait_procs(self.family, timeout=2)
+        assert not [
+            child
+            for child in self.family
+            if child.is_running() and child.status() != psutil.STATUS_ZOMBIE
+        ]
+        return self.process.returncode, errors
+
+
+@pytest.mark.parametrize(
+    ("victim", "number", "status", "saying"),
+    [
+        ("worker", signal.SIGKILL, 1, "a worker was killed"),
+        ("leader", signal.SIGKILL, 1, "a worker was killed"),
+        ("driver", signal.SIGKILL, -9, ""),
+        ("driver", signal.SIGINT, 1, "interrupted"),
+        ("driver", signal.SIGTERM, 1, "interrupted"),
+    ],
+)
+def test_a_killed_run_leaves_the_last_one_intact_and_the_next_resumes(
+    store, victim, number, status, saying
+):
+    busy = Busy(store)
+    {"driver": busy.process, "leader": busy.family[0], "worker": busy.family[-1]}[
+        victim
+    ].send_signal(number)
+    code, errors = busy.ends()
+    assert (code, saying in errors, len(errors.strip().splitlines()) <= 1) == (
+        status,
+        True,
+        True,
+    ), errors
+    assert (store.out / "latest").read_text().strip() == busy.first.run_id
+    assert snapshot(busy.first.run_dir) == busy.before
+    summary = store.cli_run("--workers", 2, expect=0)
+    assert (summary["valid"], summary["reused"] > 1) == (ROWS + 1, True)
+    assert len({row["record_id"] for row in store.table("receipts")}) == ROWS + 1
+    assert (sorted(os.listdir(store.out)), len(os.listdir(store.out / "runs"))) == (
+        ["facts", "latest", "runs"],
+        2,
+    )
+
+
+def test_the_embedded_runner_listens_on_loopback_alone(store):
+    busy = Busy(store)
+    connections = [c for process in (busy.process, *busy.family) for c in process.net_connections()]
+    assert busy.ends()[0] == 0
+    assert any(connection.status == psutil.CONN_LISTEN for connection in connections)
+    for address in (
+        ipaddress.ip_address(end.ip) for c in connections for end in (c.laddr, c.raddr) if end
+    ):
+        assert (getattr(address, "ipv4_mapped", None) or address).is_loopback
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_write_that_fails_publishes_nothing(store, workers):
+    store.put("a.jsonl", *(KEY.gsr(f"g{number}") for number in range(300)))
+    limit = lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))  # noqa: E731
+    done = cli(
+        *store.command("--workers", workers),
+        expect=1,
+        preexec_fn=limit,
+        env=os.environ | {"PYTHONDONTWRITEBYTECODE": "1"},
+    )
+    assert "cannot write" in done.stderr
+    assert not list(store.out.glob("runs/*"))
+    assert store.cli_run(expect=0)["valid"] == 300
+
+
+def test_a_full_disk(store):
+    store.out.mkdir()
+    store.put("a.jsonl", *(KEY.gsr(f"g{number}") for number in range(600)))
+    script = (
+        'mount -t tmpfs -o size=256k none "$0" || exit 77; "$@"; status=$?; ls "$0"; exit $status'
+    )
+    command = [
+        "unshare",
+        "--map-root-user",
+        "--mount",
+        "sh",
+        "-c",
+        script,
+        store.out,
+        CLI,
+        *store.command(),
+    ]
+    done = (
+        subprocess.run(command, capture_output=True, text=True) if sys.platform == "linux" else None
+    )
+    if done is None or done.returncode == 77 or done.stderr.startswith("unshare"):
+        pytest.skip("this machine does not let a test mount a small file system of its own")
+    assert (done.returncode, "No space left on device" in done.stderr, "latest" in done.stdout) == (
+        1,
+        True,
+        False,
+    )
+    assert len(done.stderr.splitlines()) == 1
+
+
+@pytest.mark.parametrize("harm", ["rewrite", "truncate", "delete"])
+def test_a_file_that_changes_or_vanishes_while_it_is_read(store, monkeypatch, harm):
+    path = store.put("a.jsonl", *[line(KEY.gsr("a"))] * 500)
+    store.put("b.jsonl", KEY.gsr("b"))
+    examine, original = verifying.examine, path.read_bytes()
+
+    def meddling(*arguments):
+        if harm == "delete":
+            path.unlink(missing_ok=True)
+        else:
+            path.write_bytes(original if harm == "rewrite" else b"")
+        return examine(*arguments)
+
+    monkeypatch.setattr(verifying, "examine", meddling)
+    assert (store.run().exit_code(), list(store.column("integrity"))) == (1, ["b"])
+    assert ("no such file" if harm == "delete" else "changed while it was read") in store.table(
+        "archives"
+    )[0]["detail"]
+
+
+def test_a_bug_in_a_check_is_a_failed_run_and_never_a_verdict(store, monkeypatch):
+    store.put("a.jsonl", KEY.gsr("a"))
+    monkeypatch.setattr("receipt_audit.core.canonical.jcs", lambda _: {}["bug"])
+    with pytest.raises(Exception, match="bug"):
+        store.run()
+    assert not (store.out / "latest").exists()
+
+
+def test_wrong_usage_is_one_line_and_writes_nothing(store):
+    refused(*store.command(), saying="no records found")
+    (store.archive / "blank.jsonl").write_text("\n\n")
+    refused(*store.command(), saying="no records found")
+    refused("run", store.folder / "nowhere", *store.command()[2:], saying="no such file")
+    refused("run", "ftp://127.0.0.1/x", *store.command()[2:], saying="only local paths")
+    refused("run", store.archive, "--out", store.out, saying="--trust")
+    refused(
+        "verify",
+        store.archive / "blank.jsonl",
+        "--trust",
+        store.folder / "none.toml",
+        saying="none.toml",
+    )
+    refused("backfill", "--trust", store.policy, "--out", store.out, saying="holds no run")
+    refused(*store.command()[:5], store.policy, saying="is not a folder")
+    store.put("a.jsonl", KEY.gsr("a"))
+    store.trusting(witnesses=[{"witness": "anchor", "digest": "00"}])
+    refused(*store.command(), saying="witness 1")
+    store.policy.write_text("version = ")
+    refused(*store.command(), saying="policy.toml")
+    assert not store.out.exists()
+
+
+def test_a_terminal_gets_a_progress_bar_and_no_escape_sequence_from_a_receipt(store):
+    hostile = "\x1b]0;owned\x07\u202e[bold]"
+    store.put(
+        "a.jsonl",
+        edited(KEY.gsr(hostile), "/signature/signer", hostile),
+        CALCULATOR.receipt("c", limits=[hostile]),
+    )
+    master, terminal = pty.openpty()
+    process = subprocess.Popen(
+        [CLI, *store.command()],
+        stdout=subprocess.PIPE,
+        stderr=terminal,
+        env=os.environ | {"TERM": "xterm"},
+    )
+    assert json.loads(process.communicate()[0])["receipts"] == 2
+    assert "━" in os.read(master, 1 << 16).decode(errors="ignore")
+    for command in (
+        ("verify", store.archive, "--trust", store.policy),
+        ("explain", store.out, hostile),
+        ("query", store.out, "SELECT receipt_id, limits FROM receipts"),
+        ("query", store.out, "SELECT receipt_id, limits FROM receipts", "--format", "csv"),
+    ):
+        printed = cli(*command).stdout
+        assert "\\x1b]0;owned\\x07\\u202e[bold]" in printed
+        assert not {"\x1b", "\x07", "\u202e"} & set(printed)
