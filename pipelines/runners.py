@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import apache_beam as beam
@@ -82,6 +83,7 @@ def _on_pool(pool: WorkerPool, run: Callable[[Any], None]) -> None:
             outcome.set_result(None)
 
     _POOLS[name] = pool
+    _quieten_lost_streams()
     try:
         with _loopback_servers():
             threading.Thread(target=work, daemon=True).start()
@@ -92,6 +94,15 @@ def _on_pool(pool: WorkerPool, run: Callable[[Any], None]) -> None:
             outcome.result()
     finally:
         del _POOLS[name]
+
+
+@cache
+def _quieten_lost_streams() -> None:
+    """Each of Beam's reader threads would print a traceback when a worker goes. We say it once."""
+    report = threading.excepthook
+    threading.excepthook = lambda event: (
+        None if isinstance(event.exc_value, grpc.RpcError) else report(event)
+    )
 
 
 @contextmanager

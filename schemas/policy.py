@@ -22,7 +22,8 @@ AcrTree = Literal[
 OutputHash = Literal["text", "jcs", "jcs-bare", "jcs-data"]
 
 Instant = Annotated[datetime, Meta(tz=True)]
-Text = Annotated[str, Meta(pattern=r"\S")]
+TEXT_PATTERN = r"\A\s*[^\s\0][^\0]*\Z"
+Text = Annotated[str, Meta(pattern=TEXT_PATTERN)]
 Pointer = Annotated[str, Meta(pattern=r"^(/([^~/]|~[01])*)+\Z")]
 Hash = Annotated[str, Meta(pattern=r"^(0[xX])?[0-9a-fA-F]{64}\Z")]
 Address = Annotated[str, Meta(pattern=r"^0x[0-9a-fA-F]{40}\Z")]

@@ -94,6 +94,8 @@ FORMS = {
     "jsonb.ndjson": "\n".join(map(jsonb, RECORDS)).encode(),
     "pretty.jsonl": b"\n".join(data for _, data in FILES),
     "glued.json": LINES.replace(b"\n", b""),
+    "glued.jsonl": LINES.replace(b"\n", b"\r"),
+    "rotated.jsonl.1": LINES,
     "array.json": json.dumps(RECORDS).encode(),
     "array.jsonl": BOM + json.dumps(RECORDS, indent="\t").encode().replace(b"\n", b"\r\n"),
     "element-a-line.json": b"[\n" + LINES.strip().replace(b"\n", b",\n") + b"\n]\n",
@@ -105,6 +107,7 @@ FORMS = {
     "joined.tar": tar(*FILES[:2]) + tar(*FILES[2:]),
     "same-name.tgz": gzip.compress(tar(*(("r.json", data) for _, data in FILES))),
     "nested.tar.zst": zstd(tar(("../../escape.jsonl.gz", gzip.compress(LINES)))),
+    "nameless.zip": zipped((zipfile.ZipInfo(""), LINES)),
     "files.zip": zipped(*FILES, ("__MACOSX/._0.json", b"\x00\x05\x16\x07\x00\x02")),
 }
 EXPORTS = {
@@ -112,6 +115,7 @@ EXPORTS = {
     "json.parquet": (parquet(doc=pa.array(TEXTS, pa.json_())), "/doc"),
     "nested.parquet": (parquet(doc=[f'{{"a/b":{text}}}' for text in TEXTS]), "/doc/a~1b"),
     "excel.CSV": (BOM + table_text([data.decode() for _, data in FILES], ";"), "/doc"),
+    "one-column.tsv": ("\n".join(["doc", *TEXTS]).encode(), "/doc"),
     "dump.csv.gz": (gzip.compress(table_text(map(jsonb, RECORDS))), "/doc"),
     "objects.jsonl": (b"\n".join(line({"row": {"doc": r}}) for r in RECORDS), "/row/doc"),
     "texts.json": (json.dumps([{"doc": text} for text in TEXTS]).encode(), "/doc"),
@@ -166,6 +170,12 @@ def test_a_cut_off_gzip_keeps_every_record_before_the_cut(store):
         )
 
 
+def swallowing(data):
+    """Give the directory's first entry a comment so long that it takes in the other entries."""
+    place = data.index(b"PK\x01\x02") + 32
+    return data[:place] + b"\xff" + data[place + 1 :]
+
+
 DAMAGED = {
     "crc.jsonl.gz": (gzip.compress(LINES)[:-8] + bytes(8), 4),
     "trailing.jsonl.gz": (gzip.compress(LINES) + LINES, 4),
@@ -175,6 +185,7 @@ DAMAGED = {
     "empty.jsonl.gz": (b"", 0),
     "in-member.tar": (tar(("a.jsonl", LINES))[: 512 + len(LINES) - 9], 3),
     "at-header.tar": (tar(*FILES)[: len(tar(FILES[0]).rstrip(b"\0")) // 512 * 512 + 512], 1),
+    "directory.zip": (swallowing(zipped(*FILES)), 1),
     "cut.zip": (zipped(*FILES)[:-30], 0),
     "cut.parquet": (EXPORTS["text.parquet"][0][:-9], 0),
     "cut.json": (FORMS["array.json"][:-1], 4),
@@ -202,6 +213,8 @@ def test_damage_is_named_and_what_came_before_is_kept(store, name):
         ("a.zip", zipped(("in.jsonl", LINES.decode().encode("utf-32"))), "unreadable", "UTF-32"),
         ("a.tar", tar(("in.zip", zipped(*FILES))), "unreadable", "cannot be streamed"),
         ("a.gz", b"<html>Access denied</html>", "unreadable", "not of the format"),
+        ("a.jsonl.lz4", b"\x04\x22\x4d\x18" + LINES, "unreadable", "lz4 is not supported"),
+        ("a.jsonl.sha256", b"0" * 64 + b"  a.jsonl", "skipped", "not JSON"),
         ("README.md", b"# Notes", "skipped", "not JSON"),
         ("a.csv", table_text(TEXTS), "skipped", "--receipt-at"),
         ("a.parquet", EXPORTS["text.parquet"][0], "skipped", "--receipt-at"),

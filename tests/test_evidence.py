@@ -270,6 +270,10 @@ def oati(store, receipt=(), envelope=(), mandate=(), *more):
     return store.verify(GATEWAY.receipt("r", **dict(receipt)), *sources)
 
 
+def parent(**members):
+    return GATEWAY.mandate("parent", delegation={"allowed": True, "max_depth": 1}, **members)
+
+
 CLAIM, PARENT = GATEWAY.state_claim(), {"parent_mandate": "oati:mandate:parent"}
 QUOTE = {
     "commerce": {
@@ -287,7 +291,11 @@ QUOTE = {
     [
         ((), "pass", "pass"),
         (({"request_digest": f"sha256:{'0' * 64}"},), "fail", "pass"),
-        (({"request_digest": f"sha256:{'0' * 64}", "decision": "deny"},), "unknown", "unknown"),
+        (
+            ({"request_digest": f"sha256:{'0' * 64}", "decision": "deny", "outcome": "denied"},),
+            "unknown",
+            "unknown",
+        ),
         (({"policy_digest": "sha256:q"},), "pass", "fail"),
         (((), {"organisation_id": "oati:org:else"}), "fail", "pass"),
         (((), {"action": "sell"}), "pass", "fail"),
@@ -325,14 +333,39 @@ QUOTE = {
         ),
         ((make.mint(), (), make.mint_limits(), edited(CLAIM, "/value", "9999")), "pass", "unknown"),
         (((), (), PARENT), "pass", "unknown"),
-        (((), (), PARENT, GATEWAY.mandate("parent", actions=["buy", "sell"])), "pass", "pass"),
-        (((), (), PARENT, GATEWAY.mandate("parent", resources=["maps"])), "pass", "fail"),
-        (((), (), PARENT, GATEWAY.mandate("parent", limits={"max_calls": 3})), "pass", "fail"),
+        (((), (), PARENT, parent(actions=["buy", "sell"])), "pass", "pass"),
+        (((), (), PARENT, GATEWAY.mandate("parent")), "pass", "fail"),
         (
-            ((), (), PARENT, GATEWAY.mandate("parent", parent_mandate="oati:mandate:m")),
+            ((), (), PARENT | {"data_use": {"days": 9}}, parent(data_use={"days": 1})),
             "pass",
-            "unknown",
+            "fail",
         ),
+        (
+            (
+                (),
+                (),
+                PARENT | {"limits": {"max_calls": 2, "one_time": True}},
+                parent(limits={"max_calls": 3, "one_time": False}),
+            ),
+            "pass",
+            "pass",
+        ),
+        (
+            ((), (), PARENT | {"delegation": {"allowed": True, "max_depth": 1}}, parent()),
+            "pass",
+            "fail",
+        ),
+        (({"decision": "transform"}, {"action": "sell"}), "pass", "fail"),
+        (({"decision": "deny"}, {"action": "sell"}), "pass", "fail"),
+        (((), {"issued_at": "2026-08-03T09:00:31Z"}), "fail", "pass"),
+        (
+            (purchase(), {"extensions": QUOTE, "resource": "weapons"}, purchase_limits()),
+            "fail",
+            "pass",
+        ),
+        (((), (), PARENT, parent(resources=["maps"])), "pass", "fail"),
+        (((), (), PARENT, parent(limits={"max_calls": 3})), "pass", "fail"),
+        (((), (), PARENT, parent(parent_mandate="oati:mandate:m")), "pass", "fail"),
     ],
 )
 def test_oati_sources(store, case, binding, authority):
@@ -367,7 +400,7 @@ def test_a_budget_is_spent_exactly_in_order_by_distinct_allowed_receipts(store):
     records = [
         *order(1),
         *order(1),
-        *order(2, decision="deny"),
+        *order(2, decision="deny", outcome="denied"),
         *order(3, "0.2"),
         *order(4, "0.000000000000000000000000000000001"),
         *order(5, "0"),
@@ -387,7 +420,7 @@ def test_a_budget_is_spent_exactly_in_order_by_distinct_allowed_receipts(store):
     ("limits", "code"),
     [
         ({"max_calls": 1}, "BUDGET_EXCEEDED"),
-        ({"one_time": True}, "BUDGET_EXCEEDED"),
+        ({"one_time": 1}, "BUDGET_EXCEEDED"),
         ({"max_total": "0.15"}, "BUDGET_EXCEEDED"),
         ({"max_quantity": "1"}, "BUDGET_EXCEEDED"),
         ({}, "IDEMPOTENCY_KEY_REUSED"),
@@ -478,3 +511,58 @@ def test_verify_takes_evidence_from_other_files(store):
         "pass",
         ["outcome witness"],
     )
+
+
+def test_verify_reports_what_is_wrong_with_the_evidence_itself(store):
+    command = ("verify", store.put("a.jsonl", KEY.gsr("g")), "--trust", store.policy, "--evidence")
+    reply = {"synthesis_id": "syn-g", "payload": {"output_hash": "0" * 64}}
+    assert "SYNTHESIS_DISAGREES" in cli(*command, store.put("b.jsonl", reply), expect=3).stderr
+    assert (
+        "EVIDENCE_MALFORMED"
+        in cli(*command, store.put("b.jsonl", {"evidence": "output"}), expect=4).stderr
+    )
+
+
+def test_an_expired_decision_authorises_nothing(store):
+    envelope, _, request = GATEWAY.sources("r")
+    expired = GATEWAY.decision("r", expires_at="2026-08-03T08:59:30Z")
+    assert (
+        store.verify(GATEWAY.receipt("r"), envelope, expired, request, GATEWAY.mandate()).authority
+        == "fail"
+    )
+
+
+def test_a_general_quantity_limit_is_not_cumulative_under_a_profile(store):
+    store.put(
+        "a.jsonl",
+        *order(1),
+        *order(2),
+        GATEWAY.mandate(limits={"max_quantity": 1}, **purchase_limits()),
+    )
+    assert store.run().exit_code() == 0
+
+
+def test_inner_nodes_beside_the_true_leaves_are_a_conflict(store):
+    steps = leaves("a", "wxyz")
+    halves = [
+        make.acr_root(steps["stepOutputHashes"][n : n + 2], "bytes-duplicate") for n in (0, 2)
+    ]
+    inner = edited(steps, "/scopeSteps") | {"stepOutputHashes": halves}
+    assert store.verify(KEY.acr("a", steps), steps, inner).binding == "unknown"
+
+
+def test_malformed_leaves_on_a_forgery_do_not_taint_the_genuine_receipt(store):
+    forgery = {"receipt": edited(ACR, "/cost", 0), "merkleLeaves": 5}
+    assert store.verify(ACR, STEPS, forgery).binding == "pass"
+
+
+def test_a_proofs_members_cannot_be_split_anew_under_the_same_leaf(store):
+    proof = make.proofs("ab")[0]
+    hour, rest = proof["created_at"].split(":", 1)
+    moved = {
+        "synthesis_id": f"syn-a:{proof['output_hash']}",
+        "output_hash": hour,
+        "created_at": rest,
+    }
+    store.trusting(synthesis_leaf=make.LEAF_TEMPLATE, witnesses=[make.anchor_witness(proof)])
+    assert [store.verify(p).integrity for p in (proof, proof | moved)] == ["valid", "invalid"]

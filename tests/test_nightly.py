@@ -372,3 +372,58 @@ def test_a_dry_run_tells_the_reach_of_a_theft_and_writes_nothing(store):
         4,
         1,
     )
+
+
+def test_an_alert_is_not_used_up_by_a_run_that_must_be_retried(store):
+    path = store.put("1.jsonl", A)
+    store.put("2.jsonl", B, C)
+    store.run()
+    store.put("2.jsonl", C)
+    path.write_text(json.dumps(A), encoding="utf-16")
+    assert store.run().exit_code("new") == 1
+    store.put("1.jsonl", A)
+    assert (store.run().exit_code("new"), store.run().exit_code("new")) == (3, 0)
+
+
+def test_breaking_a_receipt_first_does_not_let_it_be_replaced(store):
+    original = NEXT.gsr("n")
+    for records in (
+        [original],
+        [edited(original, "/signature/value", "")],
+        [NEXT.gsr("n", note=1)],
+    ):
+        store.put("1.jsonl", *records)
+        store.run()
+    assert ("n", "rewritten") in store.changes()
+    store.put("1.jsonl", NEXT.gsr("n", note=2))
+    assert store.run().counts["new_exceptions"]["fail"] == 1
+
+
+def test_a_change_of_policy_alone_rewrites_nothing(store):
+    forged = edited(NEXT.gsr("n"), "/signature/value", A["signature"]["value"])
+    store.put("1.jsonl", CALCULATOR.receipt("c"), forged)
+    store.run()
+    other = make.ScoreCompute("other").keys()["keys"][0]["public_key_b64"]
+    assert (
+        store.trusting(KEY.keys(NEXT), keyset=CALCULATOR.keys(public_key_b64=other))
+        .backfill()
+        .invalid
+        == 2
+    )
+    assert {change for _, change in store.changes()} == {"verdict"}
+
+
+def test_another_name_for_the_same_folder_hides_no_deletion(store):
+    store.put("1.jsonl", A, B)
+    store.run()
+    store.put("1.jsonl", A)
+    (store.folder / "alias").symlink_to(store.archive)
+    store.run(store.folder / "alias")
+    assert store.changes() == [("b", "missing")]
+
+
+def test_identical_files_share_a_shard(store):
+    for number in range(50):
+        store.put(f"{number}.json", A)
+    store.run()
+    assert (store.run().reused, len(os.listdir(f"{store.last.run_dir}/receipts"))) == (50, 1)

@@ -143,7 +143,10 @@ def test_globs_and_wrong_addresses(store, s3):
 class Faulty(BaseHTTPRequestHandler):
     """Passes requests on to the S3 server, but for those that `server.fails`."""
 
+    protocol_version = "HTTP/1.1"  # So that it answers "Expect: 100-continue".
+
     def forward(self):
+        self.close_connection = True
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         if self.server.fails(self.command, self.path):
             self.send_response(500)
@@ -159,6 +162,7 @@ class Faulty(BaseHTTPRequestHandler):
         )
         reply = upstream.getresponse()
         self.send_response_only(reply.status)
+        self.send_header("Connection", "close")
         for name, value in reply.getheaders():
             if name.lower() != "transfer-encoding":
                 self.send_header(name, value)

@@ -248,3 +248,12 @@ def test_oati_receipts(store, receipt, integrity, code):
     report = store.verify(receipt)
     assert report.integrity == integrity
     assert code in {finding.code for finding in report.findings}
+
+
+def test_a_responses_own_evidence_member_is_not_ours_and_wrapping_is_bounded(store):
+    response = KEY.attest({"evidence": [{"url": "x"}], "_receipt": GSR})
+    assert [report.integrity for report in receipt_audit.verify(response, store.trust)] == [
+        "valid",
+        "valid",
+    ]
+    assert store.verify(b'{"receipt":' * 5 + line(GSR) + b"}" * 5).reason == "RECORD_TOO_DEEP"

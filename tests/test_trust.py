@@ -116,6 +116,19 @@ def revoked(target, at):
             "invalid",
             "ISSUER_REVOKED",
         ),
+        (
+            GATEWAY.bundle({"status": "revoked", "revoked_at": "2999-01-01T00:00:00Z"}),
+            None,
+            "unknown",
+            "REVOKED_LATER",
+        ),
+        (revoked(GATEWAY.id, "2999-01-01T00:00:00Z"), None, "valid", None),
+        (
+            revoked(GATEWAY.id, None) | {"keys": GATEWAY.bundle({"revoked_at": AFTER})["keys"]},
+            "trust-claimed-time",
+            "unknown",
+            "REVOCATION_UNAVAILABLE",
+        ),
         (chain(8), None, "valid", None),
         (chain(9), None, "unknown", "ISSUER_NOT_TRUSTED"),
     ],
@@ -203,6 +216,9 @@ def test_a_compromise_holds_for_every_id_of_the_same_key(store):
         ({"oati": {"acr_tree": "rfc6962"}}, "applies to stratalize"),
         ({"top": {"waivers": [{"reason": "all", "expires": "2999-01-01"}]}}, "a waiver needs"),
         ({"top": {"waivers": [{"reason": "r", "code": "RECEIPT_MISSING"}]}}, "expires"),
+        ({"bundle": GATEWAY.bundle({"controller": "\ud800"})}, "unpaired surrogate"),
+        ({"name": " "}, "some text"),
+        ({"key_file": "a\0b"}, "some text"),
         ({"top": {"version": 2}}, "version"),
     ],
 )
@@ -250,3 +266,33 @@ def test_keys_diff_flags_what_could_rewrite_the_past(store, tmp_path):
         GATEWAY.bundle(),
     )
     assert "compromised" in cli("keys", "diff", old, rotated, expect=0).stdout
+
+
+def test_a_later_compromise_does_not_lift_an_earlier_revocation(store):
+    receipt, history = (
+        GATEWAY.receipt("r"),
+        [{"key_id": GATEWAY.id, "compromised_at": "2026-12-01T00:00:00Z"}],
+    )
+    witness = {
+        "witness": "anchor",
+        "digest": store.verify(receipt).signed_sha256,
+        "time": "2026-11-01T00:00:00Z",
+        "source": "s",
+    }
+    store.trusting(
+        bundle=revoked(Oati.ROOT, AT), oati={"key_history": history}, witnesses=[witness]
+    )
+    assert store.verify(receipt).reason == "REVOKED_LATER"
+
+
+def test_a_policys_allow_list_binds_key_documents_given_beside_it(tmp_path):
+    policy = make.write_policy(tmp_path, {"s": (KEY.keys(), {})}, algorithms=["ML-DSA-65"])
+    (tmp_path / "bundle.json").write_text(json.dumps(GATEWAY.bundle()))
+    (report,) = verify(GATEWAY.receipt("r"), load_trust(policy, tmp_path / "bundle.json"))
+    assert report.reason == "ALGORITHM_NOT_ALLOWED"
+
+
+def test_a_witness_with_a_duplicate_member_is_refused(store):
+    text = make.line(make.outcome_witness("g")).replace(b'"status"', b'"status":"failed","status"')
+    with pytest.raises(UsageError, match="duplicate"):
+        store.trusting(witnesses=[text]).verify(KEY.gsr("g"))

@@ -14,7 +14,7 @@ from receipt_audit.core.conclude import Verdict
 from receipt_audit.core.examine import examine
 from receipt_audit.core.facts import Fact, Record
 from receipt_audit.core.judge import Clock
-from receipt_audit.core.profiles import PROFILES, is_evidence
+from receipt_audit.core.profiles import PROFILES, RECEIPT_PROFILES, is_evidence
 from receipt_audit.core.text import Path, split_pointer
 from receipt_audit.errors import StorageError, UsageError
 from receipt_audit.schemas.report import VerificationReport
@@ -45,7 +45,10 @@ def verify(
 def reports(
     facts: list[Fact], supporting: list[Fact], trust: Trust
 ) -> tuple[list[VerificationReport], list[tuple[Fact, Verdict]]]:
-    """Judge facts together. Return the reports of the receipts in `facts`, and its evidence."""
+    """Judge facts together. Return the reports of the receipts in `facts`, and the other records that concern them.
+
+    Those are the evidence in `facts`, and of `supporting` what names one of those receipts or names nothing.
+    """
     now = datetime.now(UTC)
     verdicts = audit(
         facts + supporting, trust.policy, trust.witnesses, Clock(instants.from_datetime(now))
@@ -63,7 +66,13 @@ def reports(
         for fact, verdict in judged
         if not is_evidence(fact.case.kind)
     ]
-    return receipts, [(fact, verdict) for fact, verdict in judged if is_evidence(fact.case.kind)]
+    names = {name for fact in facts for name in (fact.id, fact.event_id, fact.mandate_id, None)}
+    others = [(fact, verdict) for fact, verdict in judged if is_evidence(fact.case.kind)] + [
+        (fact, verdict)
+        for fact, verdict in zip(supporting, verdicts[len(facts) :], strict=True)
+        if fact.case.kind not in RECEIPT_PROFILES and (fact.event_id or fact.id) in names
+    ]
+    return receipts, others
 
 
 def read_records(
@@ -80,7 +89,7 @@ def read_records(
             continue
         reader = ArchiveReader(address, at)
         yield from reader
-        for problem in (*filter(None, [reader.problem]), *reader.member_problems):
+        for problem in reader.problems:
             name = address if problem.member is None else f"{address}!{problem.member}"
             if problems is not None:
                 problems.append((name, problem))

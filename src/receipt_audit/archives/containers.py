@@ -17,8 +17,13 @@ _MAGIC = {
     b"PK\x03\x04": "zip",
     b"PK\x05\x06": "zip",
     b"PAR1": "parquet",
+    b"\x04\x22\x4d\x18": "lz4",
+    b"7z\xbc\xaf\x27\x1c": "7z",
+    b"Rar!\x1a\x07": "rar",
 }
 _PREFIXES = tuple(_MAGIC)
+UNSUPPORTED = ("lz4", "7z", "rar")
+_ZIP_TAIL = 22 + 0xFFFF  # The end record, and its longest comment.
 CODECS = ("gzip", "zstd", "bzip2", "xz")
 
 
@@ -151,7 +156,7 @@ def zip_members(source: Source, budget: Budget) -> Iterator[Member]:
         for entry in archive.infolist():
             if entry.flag_bits & 1:
                 yield Member(entry.filename, None, "it is encrypted", "unreadable")
-            elif entry.is_dir():
+            elif entry.filename.endswith("/") and not entry.file_size:
                 continue
             elif entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
                 # `zipfile` expands the other methods without any bound on memory.
@@ -160,6 +165,11 @@ def zip_members(source: Source, budget: Budget) -> Iterator[Member]:
                 )
             else:
                 yield Member(entry.filename, Stream(_zip_content(archive, entry, budget)))
+        # One damaged length can make `zipfile` pass over entries without a word.
+        buffered.seek(max(source.size - _ZIP_TAIL, 0))
+        listed = int.from_bytes(buffered.read().rpartition(b"PK\x05\x06")[2][6:8], "little")
+        if listed not in (len(archive.infolist()) & 0xFFFF, 0xFFFF):
+            raise DamageError("its directory lists fewer members than it should")
     finally:
         if not buffered.closed:
             buffered.detach()

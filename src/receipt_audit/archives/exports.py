@@ -25,11 +25,13 @@ class NoSuchColumnError(Exception):
         super().__init__(f"it has no single column {column!r}, only {present[:20]!r}")
 
 
-def csv_cells(stream: Stream, column: str, budget: Budget) -> Iterator[Cell]:
+def csv_cells(stream: Stream, column: str, budget: Budget, *, tabs: bool) -> Iterator[Cell]:
     csv.field_size_limit(2 * limits.RECORD_BYTES)
     rows = map(_text, framing.lines(stream.take(), budget))
     first = next((line for line in rows if line.strip()), "")
-    headers = {d: decoding(next, csv.reader([first], delimiter=d), []) for d in _DELIMITERS}
+    headers = {
+        d: decoding(next, csv.reader([first], delimiter=d), []) for d in "\t" * tabs + _DELIMITERS
+    }
     delimiter = next((d for d, names in headers.items() if names.count(column) == 1), None)
     if delimiter is None:
         raise NoSuchColumnError(column, max(headers.values(), key=len))
@@ -56,7 +58,10 @@ def parquet_cells(source: Source, column: str, budget: Budget) -> Iterator[Cell]
 
     file = decoding(
         lambda: pq.ParquetFile(
-            pa.PythonFile(source, "r"), buffer_size=source.chunk_bytes, pre_buffer=False
+            pa.PythonFile(source, "r"),
+            buffer_size=source.chunk_bytes,
+            pre_buffer=False,
+            page_checksum_verification=True,
         )
     )
     names = file.schema_arrow.names
@@ -67,10 +72,17 @@ def parquet_cells(source: Source, column: str, budget: Budget) -> Iterator[Cell]
     Budget(source.size).spend(size=sum(group.total_byte_size for group in groups))
     batches = file.iter_batches(_ROWS_AT_ONCE, columns=[column], use_threads=False)
     cells = chain.from_iterable(iter(lambda: decoding(_next_cells, batches), None))
+    position = 0
     for position, value in enumerate(cells, 1):
-        text = value if type(value) is bytes else orjson.dumps(value, default=str)
+        text = (
+            value
+            if type(value) is bytes
+            else decoding(orjson.dumps, value, str, orjson.OPT_NON_STR_KEYS)
+        )
         budget.spend(size=len(text))
         yield position, text, type(value) in (dict, list)
+    if position != file.metadata.num_rows:
+        raise DamageError(f"it gave {position:,} of its {file.metadata.num_rows:,} rows")
 
 
 def _next_cells(batches: Iterator[Any]) -> list[Any] | None:

@@ -76,6 +76,8 @@ def is_line_framed(head: bytes, *, named_lines: bool) -> bool:
     first = first.rstrip()
     if first.startswith(b"["):
         return not first.endswith((b"[", b",", b"{", b"}")) and rest.lstrip().startswith(b"{")
+    if first.startswith(b"{") and not rest and (b"}\r{" in first or b"}{" in first):
+        return False
     if not first.startswith(b"{") or _OBJECT_LINE.search(head):
         return True
     return named_lines and not rest.startswith((b" ", b"\t")) and first != b"{"
@@ -115,8 +117,8 @@ def values(chunks: Iterable[bytes], budget: Budget) -> Iterator[Text]:
             start = offset if opens and not in_array else offset + 1
         pending.add(chunk[start:])
     yield pending.finish(b"")
-    if scanner.depth and in_array:
-        raise DamageError("it ends inside its array")
+    if scanner.depth:
+        raise DamageError(f"it ends inside {'its array' if in_array else 'an object'}")
 
 
 class _Scanner:

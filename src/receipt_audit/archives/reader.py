@@ -4,6 +4,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from itertools import takewhile
 from typing import Literal, NamedTuple
 
 import msgspec
@@ -52,8 +53,10 @@ class _NotReadError(Exception):
 
 
 def suffixes(name: str) -> frozenset[str]:
-    """Return the parts of a name that bear on how its content is read."""
-    return _KNOWN_SUFFIXES.intersection(name.rpartition("/")[2].lower().split(".")[1:])
+    """Return the endings that bear on how a file is read. `a.jsonl.sha256` has none."""
+    endings = name.rpartition("/")[2].lower().split(".")[:0:-1]
+    packing = list(takewhile(_BINARY_SUFFIXES.__contains__, endings))
+    return _KNOWN_SUFFIXES.intersection(endings[: len(packing) + 1])
 
 
 def splits_by_bytes(address: str) -> bool:
@@ -88,8 +91,8 @@ class ArchiveReader:
         self._listed = listed or files.version(address)
         self._names = suffixes(address) | ({"jsonl"} if expect_json else set())
         self._budget = Budget(self._listed[0])
-        self.problem: Problem | None = None
-        self.member_problems: list[Problem] = []
+        #: That of the whole archive, if it has one, and then those of its members.
+        self.problems: list[Problem] = []
         #: The digest of the whole file. Of the pieces of a file, only one works it out.
         self.sha256: str | None = None
         #: The lines in a range of bytes. Positions count from the start of the range.
@@ -111,11 +114,11 @@ class ArchiveReader:
                         )
                     yield from records
             except DamageError as error:
-                self.problem = Problem("damaged", printable(str(error)))
+                self.problems.insert(0, Problem("damaged", printable(str(error))))
             except _NotReadError as error:
-                self.problem = Problem(error.status, printable(error.detail))
-            if self.problem is None or self.problem.status == "damaged":
-                self.sha256 = source.sha256()
+                self.problems.insert(0, Problem(error.status, printable(error.detail)))
+                return
+            self.sha256 = source.sha256()
         if files.version(self.address) != self._listed:
             raise ChangedError(f"cannot read {self.address}: it changed while it was read")
 
@@ -148,6 +151,8 @@ class ArchiveReader:
         if form in containers.CODECS:
             inner = containers.decompressed(form, stream, self._budget)
             return self._content(inner, names - _BINARY_SUFFIXES, member, None, layer + 1)
+        if form in containers.UNSUPPORTED:
+            raise _NotReadError("unreadable", f"{form} is not supported; pack it with gzip or zstd")
         if form == "tar":
             return self._members(containers.tar_members(stream, self._budget), member, layer)
         if form is not None and source is None:
@@ -172,7 +177,9 @@ class ArchiveReader:
         ):
             column = self._column("CSV")
             _require_utf8(head)
-            return self._table(exports.csv_cells(stream, column, self._budget), member)
+            return self._table(
+                exports.csv_cells(stream, column, self._budget, tabs="tsv" in names), member
+            )
         try:
             _require_json(head, names)
         except _NotReadError:
@@ -222,10 +229,10 @@ class ArchiveReader:
                     member.content, suffixes(member.name), name, None, layer + 1
                 )
             except _NotReadError as error:
-                self.member_problems.append(Problem(error.status, printable(error.detail), name))
+                self.problems.append(Problem(error.status, printable(error.detail), name))
             except DamageError as error:
                 self._budget.spend()  # Past a limit, the whole archive ends here.
-                self.member_problems.append(Problem("damaged", printable(str(error)), name))
+                self.problems.append(Problem("damaged", printable(str(error)), name))
 
     def _column(self, form: str) -> str:
         if not self.at:

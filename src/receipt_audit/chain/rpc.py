@@ -24,6 +24,8 @@ _REPLY_BYTES = 256 * MIB
 _TRY_AGAIN = (408, 429, 500, 502, 503, 504)
 #: EIP-1474's "limit exceeded", and what providers put in its place.
 _RATE_LIMITED = (-32005, -32016, 429)
+#: The node no longer has the transaction, which is as good as absent.
+_PRUNED_HISTORY = 4444
 
 
 class NodeError(AuditError):
@@ -109,6 +111,9 @@ class Node:
                     and reply.result is not msgspec.UNSET
                 ):
                     results[reply.id] = reply.result
+                continue
+            if reply.error.code == _PRUNED_HISTORY and type(reply.id) is int and reply.id in calls:
+                results[reply.id] = None
                 continue
             reason = f"answered error {reply.error.code} ({self._redacted(reply.error.message)})"
             if len(calls) > 1 and (reply.id not in calls or reply.error.code == -32600):

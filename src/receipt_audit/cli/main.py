@@ -7,7 +7,6 @@ import re
 import signal
 import sys
 from importlib import import_module
-from types import FrameType
 
 import click
 
@@ -54,10 +53,6 @@ def cli() -> None:
     """
 
 
-def _interrupt(_signal: int, _frame: FrameType | None) -> None:
-    raise KeyboardInterrupt
-
-
 def _status() -> int:
     try:
         return int(cli.main(prog_name=NAME, standalone_mode=False) or 0)
@@ -82,7 +77,7 @@ def main() -> None:
     logging.captureWarnings(True)
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    signal.signal(signal.SIGTERM, _interrupt)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     gc.set_threshold(200_000, 20, 20)
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]

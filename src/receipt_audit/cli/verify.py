@@ -58,7 +58,7 @@ def command(
         )
     records = read_records(evidence, at, problems, {*trust.digests, files.absolute(file)})
     supporting = examine(records, trust.policy)
-    receipts, own_evidence = reports(facts, supporting, trust)
+    receipts, others = reports(facts, supporting, trust)
     if not receipts:
         raise UsageError(
             f"{file} holds only evidence; give it with --evidence, and the receipt as FILE"
@@ -72,14 +72,16 @@ def command(
     if not as_json:
         for caveat in dict.fromkeys(report.caveat for report in receipts if report.caveat):
             say(caveat)
-    for fact, verdict in own_evidence:
+    for fact, verdict in others:
         for finding in verdict.findings:
-            warn(f"{verdict.profile} at position {fact.position}: {finding.code}: {finding.detail}")
+            warn(
+                f"{verdict.profile or 'evidence'} at position {fact.position}: {finding.code}: {finding.detail}"
+            )
     for name, problem in problems:
         warn(f"{problem.status}: {name}: {problem.detail}")
     statuses = {problem.status for _, problem in problems}
     patterns = {report.findings for report in receipts} | {
-        verdict.findings for _, verdict in own_evidence
+        verdict.findings for _, verdict in others
     }
     results = {finding.result for findings in patterns for finding in findings if alerts(finding)}
     if "unreadable" in statuses:

@@ -95,7 +95,7 @@ def _match(
     for key, parties in groups[match.RECEIPT.name].items():
         parties += map(match.outcome_party, witnesses.outcomes.get(key, ()))
 
-    context = Context(policy, lambda kind, identifier: standing[kind, identifier])
+    context = Context(policy, lambda kind, identifier: standing[kind, identifier], {})
     answers = defaultdict(list)
     for topic in match.TOPICS:
         for parties in groups[topic.name].values():

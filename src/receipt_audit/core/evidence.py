@@ -49,14 +49,14 @@ def examine(kind: str, document: Json, carrier: Fact | None = None) -> Fact:
         if fact.id is None and fact.event_id is None:
             raise _MalformedError("It does not say which receipt it belongs to.")
         body = _READERS[kind](document)
-    except (_MalformedError, canonical.NoCanonicalFormError) as error:
-        fact.case = Case(kind, (Code.EVIDENCE_MALFORMED(str(error)),))
-        return fact
-    except UnicodeEncodeError:
-        fact.case = Case(kind, (Code.EVIDENCE_MALFORMED("Its text holds an unpaired surrogate."),))
-        return fact
-    fact.steps = body.get("steps")
-    fact.signed_sha256 = sha256(orjson.dumps(body)).hexdigest()
+        fact.steps, fact.signed_sha256 = body.get("steps"), sha256(orjson.dumps(body)).hexdigest()
+    except (_MalformedError, canonical.NoCanonicalFormError, UnicodeEncodeError) as error:
+        why = (
+            "Its text holds an unpaired surrogate."
+            if isinstance(error, UnicodeError)
+            else str(error)
+        )
+        fact.case, body = Case(kind, (Code.EVIDENCE_MALFORMED(why),)), {}
     if carrier is not None and carrier.id == fact.id:
         # What travels with a forgery must not be held against the genuine receipt of that id.
         body["carrier"] = carrier.signed_sha256

@@ -55,12 +55,12 @@ def _examine_batch(records: list[Record], policy: Policy, trials: dict[Case, _Tr
     facts: list[Fact] = []
     rebuilt = []
     for record, digest, (value, rounded) in zip(records, digests, parsed, strict=True):
-        start = len(facts)
         try:
-            _collect(value, policy, facts, start)
+            found = _collect(value, policy)
         except strict_json.RefusedError as error:
-            facts[start:] = [Fact(Case(None, (error.finding,)))]
-        for slot, fact in enumerate(facts[start:]):
+            found = _collect(error.finding, policy)
+        facts += found
+        for slot, fact in enumerate(found):
             fact.member, fact.position, fact.slot = record.member, record.position, slot
             fact.record_sha256 = digest
             if rounded and fact.signed_sha256 is not None:
@@ -119,48 +119,63 @@ def value_of(record: Record) -> tuple[Any, bool]:
 
 
 def _collect(
-    value: Any, policy: Policy, facts: list[Fact], start: int, carrier: Fact | None = None
-) -> None:
+    value: Any, policy: Policy, carrier: Fact | None = None, wrappers: int = 0
+) -> list[Fact]:
     """Try profiles, then wrappers, then evidence, so that an added member cannot hide a receipt."""
-    before = len(facts)
-    if before - start >= limits.OBJECTS_PER_RECORD:
-        detail = f"The record holds more than {limits.OBJECTS_PER_RECORD:,} objects."
-        raise strict_json.RefusedError(Code.RECORD_TOO_LARGE(detail))
-    if type(value) is dict:
-        for profile in profiles.RECEIPTS:
-            if profile.recognises(value):
-                facts.append(_signed_object(profile, value, policy))
-                break
-        if "_receipt" in value or "receipt" in value:
-            _unwrap(value, policy, facts, start)
-        if len(facts) == before:
-            _add_evidence(value, policy, facts, carrier)
-        if profiles.ATTESTATION.recognises(value):
-            facts.append(_signed_object(profiles.ATTESTATION, value, policy))
-    if len(facts) == before:
-        facts.append(Fact(Case(None, (value,)) if type(value) is Finding else _UNRECOGNISED))
+    if type(value) is not dict:
+        return [Fact(Case(None, (value,)) if type(value) is Finding else _UNRECOGNISED)]
+    facts = []
+    for profile in profiles.RECEIPTS:
+        if profile.recognises(value):
+            facts.append(_signed_object(profile, value, policy))
+            break
+    if "_receipt" in value or "receipt" in value:
+        facts += _unwrap(value, policy, wrappers + 1)
+    if not facts:
+        _add_evidence(value, policy, facts, carrier)
+    if profiles.ATTESTATION.recognises(value):
+        facts.append(_signed_object(profiles.ATTESTATION, value, policy))
+    return facts or [Fact(_UNRECOGNISED)]
 
 
-def _unwrap(wrapper: Json, policy: Policy, facts: list[Fact], start: int) -> None:
-    before = len(facts)
-    for name in ("receipt", "_receipt"):
-        inner: list[Fact] = []
-        if type(wrapper.get(name)) is dict:
-            _collect(wrapper[name], policy, inner, start - len(facts))
-        # A tool's response may have a `receipt` of its own meaning. `_receipt` is Stratalize's.
-        facts += [fact for fact in inner if fact.case is not _UNRECOGNISED or name == "_receipt"]
-    if len(facts) == before:
-        return
-    carrier = facts[before]
-    if (leaves := wrapper.get("merkleLeaves")) is not None:
-        facts.append(
-            evidence.examine(evidence.LEAVES, leaves if type(leaves) is dict else {}, carrier)
-        )
-    packaged = wrapper.get("evidence")
-    for item in (
-        packaged if type(packaged) is list else [packaged] if type(packaged) is dict else []
-    ):
-        _collect(item, policy, facts, start, carrier)
+def _unwrap(wrapper: Json, policy: Policy, wrappers: int) -> list[Fact]:
+    if wrappers > limits.WRAPPERS:
+        return [
+            Fact(
+                Case(
+                    None,
+                    (
+                        Code.RECORD_TOO_DEEP(
+                            f"A receipt is wrapped more than {limits.WRAPPERS} deep."
+                        ),
+                    ),
+                )
+            )
+        ]
+    facts = []
+    if type(inner := wrapper.get("receipt")) is dict:
+        # A tool's response may have a `receipt`, or `evidence`, of its own meaning.
+        facts = [
+            fact
+            for fact in _collect(inner, policy, None, wrappers)
+            if fact.case is not _UNRECOGNISED
+        ]
+    if facts:
+        if (leaves := wrapper.get("merkleLeaves")) is not None:
+            facts.append(
+                evidence.examine(evidence.LEAVES, leaves if type(leaves) is dict else {}, facts[0])
+            )
+        packaged = wrapper.get("evidence")
+        for item in (
+            packaged if type(packaged) is list else [packaged] if type(packaged) is dict else []
+        ):
+            facts += _collect(item, policy, facts[0], wrappers)
+            if len(facts) > limits.OBJECTS_PER_RECORD:
+                detail = f"The record holds more than {limits.OBJECTS_PER_RECORD:,} objects."
+                raise strict_json.RefusedError(Code.RECORD_TOO_LARGE(detail))
+    if type(inner := wrapper.get("_receipt")) is dict:
+        facts += _collect(inner, policy, None, wrappers)
+    return facts
 
 
 def _add_evidence(document: Json, policy: Policy, facts: list[Fact], carrier: Fact | None) -> None:

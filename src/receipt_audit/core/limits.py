@@ -10,6 +10,8 @@ DEPTH = 128
 TEXT_CHARS = 512
 #: Signed objects and pieces of evidence in one record.
 OBJECTS_PER_RECORD = 10_000
+#: Levels of `receipt` and `_receipt` around a receipt.
+WRAPPERS = 4
 #: Parent steps from an OATI key to its anchor (OATI's own limit), and between delegated mandates.
 CHAIN_STEPS = 8
 #: Different pieces of evidence of one kind that are compared for one key.

@@ -88,7 +88,8 @@ def _parse_refused(data: bytes, reason: str) -> Any:
             raise
         except ValueError as error:
             reason = str(error)
-    raise RefusedError(Code.RECORD_NOT_JSON(f"Not JSON: {reason}."))
+    hint = " Is a line break missing?" if reason.startswith("trailing characters") else ""
+    raise RefusedError(Code.RECORD_NOT_JSON(f"Not JSON: {reason}.{hint}"))
 
 
 def _unique_members(pairs: list[tuple[str, Any]]) -> Json:

@@ -25,7 +25,9 @@ RAISED = Channel(
 )
 REPORTED = Channel(
     "reported",
-    pa.schema([_LABELLED.field(n) for n in ("subject", "code", "first_reported_at", "waiver")]),
+    pa.schema(
+        [_LABELLED.field(n) for n in ("subject", "code", "first_reported_at", "waiver", "new")]
+    ),
 )
 
 
@@ -58,7 +60,10 @@ def alert(job: Job, layout: Layout, tally: Tally, bucket: int) -> None:
     now, before, size = groups[:rows], groups[rows:], columns.count(groups)
     first = columns.minimum(before, columns.ints(reported["first_reported_at"]), size)[now]
     # What a waiver silenced was never alerted on, so it is new on the night that the waiver ends.
-    alerted = columns.any_in(before, ~columns.present(reported["waiver"]), size)[now]
+    silent = columns.present(reported["waiver"])
+    if job.previous is not None and job.previous.manifest.counts["archives"].get("unreadable"):
+        silent = silent | columns.flags(reported["new"])  # That run's exit code said only "retry".
+    alerted = columns.any_in(before, ~silent, size)[now]
     waivers = [
         w for w in job.policy.waivers if layout.clock.now < instants.from_datetime(w.expires)
     ]

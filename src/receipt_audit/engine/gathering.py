@@ -30,11 +30,12 @@ from receipt_audit.engine.job import (
 )
 from receipt_audit.errors import LedgerError
 from receipt_audit.schemas.codes import Code
+from receipt_audit.schemas.manifest import FactsPart
 from receipt_audit.schemas.tables import ARCHIVES, TEXT, layout
 from receipt_audit.storage import files, runs
 from receipt_audit.storage.runs import Run
 
-_BUCKET_BYTES = 96 * MIB
+_BUCKET_BYTES, _SHARD_BYTES = 96 * MIB, 24 * MIB
 #: What a row of the last run's history or exceptions, or a witness, takes in a bucket.
 _EARLIER_ROW_BYTES = 150
 _ARCHIVES_PER_PART = 100_000
@@ -75,25 +76,34 @@ def gather(job: Job, tally: Tally) -> Layout:
             for segment in reading.segments:
                 stale = reading.extraction != job.extraction
                 placements[segment.part].append(
-                    Placement(segment.source, archive.path, segment.lines_before, stale)
+                    Placement(
+                        segment.source,
+                        archive.path,
+                        segment.lines_before,
+                        stale,
+                        min(reading.receipts + reading.evidence, facts[segment.part].rows),
+                    )
                 )
             if verified and resumed.issuperset(archive.pieces):
                 archive.status = "reused"
             _note_problems(archive, reading)
         archive.pieces = ()
 
-    shards = 0
+    shards = memory = 0
     for digest in sorted(placements, key=lambda digest: (-facts[digest].rows, digest)):
-        address = runs.facts_address(job.scratch if digest in fresh else job.out, digest)
-        for share in _without_repeats(placements[digest]):
+        address, part = (
+            runs.facts_address(job.scratch if digest in fresh else job.out, digest),
+            facts[digest],
+        )
+        for share in _shares(placements[digest], part):
             job.save(f"shards/{shards}", Shard(address, share))
             shards += 1
+            memory += min(
+                sum(p.rows for p in share) * part.memory // part.rows,
+                max(part.memory, _SHARD_BYTES),
+            )
     used = {digest: facts[digest] for digest in sorted(placements)}
     kinds = frozenset(kind for part in used.values() for kind in part.kinds) | set(plan.witnesses)
-    memory = sum(
-        part.memory * len(list(_without_repeats(placements[digest])))
-        for digest, part in used.items()
-    )
     result = Layout(
         shards, _buckets(job, plan, memory), _clock(job), kinds, plan.witness_parts, used
     )
@@ -110,7 +120,10 @@ def _settle(job: Job, archive: Archive, pieces: list[PieceResult]) -> bool:
     failure = next((piece.failure for piece in pieces if piece.failure), None)
     digest = next((piece.sha256 for piece in pieces if piece.sha256), None)
     if archive.reading is not None and digest != archive.reading.sha256:
-        failure = failure or "it has changed since the last run"
+        failure = (
+            failure
+            or "it has changed since the last run, so only `receipt-audit run` can take it in"
+        )
     if failure is not None:
         if archive.reading is not None and archive.reading.records and not archive.reading.segments:
             raise LedgerError(
@@ -149,24 +162,29 @@ def _settle(job: Job, archive: Archive, pieces: list[PieceResult]) -> bool:
 
 def _note_problems(archive: Archive, reading: Reading) -> None:
     archive.unread = any(problem.status == "unreadable" for problem in reading.problems)
-    damage = next((problem for problem in reading.problems if problem.status == "damaged"), None)
-    if damage is not None and archive.status != "unreadable":
-        archive.status = "damaged"
-        archive.detail = (
-            damage.detail if damage.member is None else f"{damage.member}: {damage.detail}"
-        )
+    damage = [
+        p.detail if p.member is None else f"{p.member}: {p.detail}"
+        for p in reading.problems
+        if p.status == "damaged"
+    ]
+    if damage and archive.status != "unreadable":
+        archive.status, archive.detail = "damaged", "; ".join(damage[:100])
 
 
-def _without_repeats(placements: list[Placement]) -> Iterator[list[Placement]]:
-    """Give each copy of an archive a shard of its own, so that no shard outgrows its part."""
+def _shares(placements: list[Placement], part: FactsPart) -> list[list[Placement]]:
+    """Make one shard of a part, or more where copies of its archives would make that too large."""
+    if len({placement.source for placement in placements}) == len(placements):
+        return [placements]
+    most = max(part.rows, part.rows * _SHARD_BYTES // part.memory)
     shares: list[list[Placement]] = []
-    seen: dict[str, int] = defaultdict(int)
+    rows = most
     for placement in placements:
-        if seen[placement.source] == len(shares):
+        if rows + placement.rows > most:
             shares.append([])
-        shares[seen[placement.source]].append(placement)
-        seen[placement.source] += 1
-    return iter(shares)
+            rows = 0
+        shares[-1].append(placement)
+        rows += placement.rows
+    return shares
 
 
 def _buckets(job: Job, plan: Plan, memory: int) -> int:

@@ -71,6 +71,7 @@ class Ledger:
         same_bytes = columns.flags(
             pc.equal(pick(old["unverified_record"], self.known_as), new["record_sha256"])
         )
+        self.same_bytes = same_bytes
         appeared = at(columns.ints(old["appeared_at"]), self.known_as, now)
         verified = columns.present(new["key_sha256"])
         sighted = np.where(verified, np.where(same_bytes, appeared, now), NEVER)
@@ -118,8 +119,14 @@ class _Versions:
         self.seen_before = self.before(columns.ints(old["first_seen_at"]), NEVER)
         was_sound = self.before(columns.flags(old["sound"]), False)
         forged = self.tonight(verdicts.forged, False)
-        # The same content under a broken signature is not the receipt that was there.
-        self.stripped = forged & (self.seen_before != NEVER)
+        # The same content under a broken signature is not the receipt that was there, unless it
+        # is only the policy that changed: the key that verified it is gone, or has just come.
+        keys = {key.fingerprint for key in job.policy.keys.values()}
+        same_key = self.before(columns.where(old["key_sha256"], keys.__contains__), False)
+        touched = np.where(
+            self.seen_before != NEVER, same_key, ~self.tonight(ledger.same_bytes, False)
+        )
+        self.stripped = forged & was_sound & touched
         self.here = (self.new_row >= 0) & ~self.stripped
         self.sound = np.where(
             self.here,
@@ -334,7 +341,13 @@ def _losses(
             )
         changes.append(_change(versions, table, rows, STATES[state], _described(lost), after))
         known = lost.select(["receipt_id", "profile", "archive", "signed_at"])
-        subject = pc.coalesce(lost["signed_sha256"], lost["receipt_id"])
+        # With what stands in its place, so that a second rewrite is news again.
+        subject = pc.binary_join_element_wise(
+            pc.coalesce(lost["signed_sha256"], lost["receipt_id"]),
+            after,
+            " now ",
+            null_handling="skip",
+        )
         raise_exceptions(
             job, layout, f"{STATES[state]}-{bucket}", known.append_column("subject", subject), code
         )

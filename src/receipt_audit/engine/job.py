@@ -168,6 +168,8 @@ class Placement(msgspec.Struct, array_like=True, gc=False):
     archive: str
     lines_before: int
     stale: bool
+    #: At most this many.
+    rows: int
 
 
 class Shard(msgspec.Struct):

@@ -130,7 +130,7 @@ def back_steps(job: Job, shape: Layout, _: Tally, bucket: int) -> None:
 
 
 def match_round(number: int, job: Job, shape: Layout, _: Tally, bucket: int) -> None:
-    context, active = Context(job.policy, _Standing(job, shape).find), _topics(shape)
+    context, active = Context(job.policy, _Standing(job, shape).find, {}), _topics(shape)
     for topic in (topic for topic in match.ROUNDS[number] if topic in active):
         distinct: dict[Findings, int] = {}
         refs, answers = [], []

@@ -51,7 +51,7 @@ def store(job: Job, tally: Tally, path: str, data: bytes | pa.Buffer) -> None:
     digest = tally.parts[path] = sha256(memoryview(data)).hexdigest()
     address = files.join(job.run_dir, path)
     if job.previous is not None and job.is_published and not files.is_remote(job.out):
-        twin = next((p for p, d in job.previous.manifest.parts.items() if d == digest), None)
+        twin = job.previous.paths.get(digest)
         if (
             twin
             and files.link(files.join(job.previous.folder, twin), address)

@@ -63,7 +63,15 @@ def for_nightly(
         Archive(a.path) for a in earlier if a.path not in listed and (a.reading or a.unread)
     ]
     _each(_look_for, left_out)
-    return archives + [archive for archive in left_out if archive.unread]
+    # A local file that was read under another name, through a link say, is not left out.
+    read = (
+        {a.version for a in archives if a.size is not None and not files.is_remote(a.path)}
+        if left_out
+        else ()
+    )
+    return archives + [
+        archive for archive in left_out if archive.unread and archive.version not in read
+    ]
 
 
 def for_backfill(earlier: list[Archive], reusable: Reusable) -> list[Archive]:
@@ -207,7 +215,10 @@ def _measure(archive: Archive) -> None:
 def _look_for(archive: Archive) -> None:
     """Only an archive that is really gone can have taken receipts with it."""
     try:
-        archive.unread = not os.path.isdir(archive.path) and files.exists(archive.path)
-        archive.status, archive.detail = "skipped", OUT_OF_SCOPE
+        if not os.path.isdir(archive.path):
+            archive.version, archive.unread = files.version(archive.path)[1], True
+            archive.status, archive.detail = "skipped", OUT_OF_SCOPE
+    except files.NotFoundError:
+        return
     except StorageError as error:
         _unreadable(archive, str(error))

@@ -37,6 +37,8 @@ def manifest(job: Job, layout: Layout, tally: Tally, trust: Trust, **request: An
 def why_empty(job: Job, tally: Tally, paths: Sequence[str]) -> str:
     """Say why a run found no record, by the first archive that has a reason."""
     message = f"no records found in {', '.join(paths[:3])}{' …' if len(paths) > 3 else ''}"
+    if job.previous is not None:
+        message += f" (the last run saw {job.previous.manifest.counts['rows'].get('receipts', 0):,} receipts)"
     for path, digest in tally.parts.items():
         if path.startswith("archives/"):
             rows = parts.read_earlier(files.join(job.run_dir, path), digest, ARCHIVES).to_pylist()

@@ -70,7 +70,7 @@ def _read(job: Job, assignment: Assignment, parts: Writer, result: PieceResult) 
         result.evidence += evidence
         parts.add(facts, result.source, sum([len(record.data) for record in batch]))
     result.sha256, result.lines = reader.sha256, reader.lines
-    result.problems = (*filter(None, [reader.problem]), *reader.member_problems)
+    result.problems = tuple(reader.problems)
 
 
 def _batches(reader: ArchiveReader) -> Iterator[list[Record]]:

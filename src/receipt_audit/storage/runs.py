@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import cached_property
 from hashlib import sha256
 
 import msgspec
@@ -43,6 +44,11 @@ class Run:
     @property
     def folder(self) -> str:
         return run_folder(self.out, self.id)
+
+    @cached_property
+    def paths(self) -> dict[str, str]:
+        """The path of each part in the run's folder, by its digest."""
+        return {digest: path for path, digest in self.manifest.parts.items()}
 
     @property
     def is_pruned(self) -> bool:

@@ -10,7 +10,7 @@ from hashlib import sha256
 import msgspec
 
 from receipt_audit.archives.reader import ArchiveReader
-from receipt_audit.core import limits
+from receipt_audit.core import limits, strict_json
 from receipt_audit.core.audit import Witnesses
 from receipt_audit.core.trust import policy as policies
 from receipt_audit.core.trust.policy import IssuerSource, Policy, blaming
@@ -55,7 +55,7 @@ def load_trust(*addresses: str | os.PathLike[str], unwritten: str | None = None)
     sources: list[IssuerSource] = []
     waivers: list[Waiver] = []
     witness_files: dict[str, None] = {}
-    retention = set()
+    policy_files = []
     for address in dict.fromkeys(map(files.absolute, addresses)):
         text = _read(address, digests)
         with blaming(address):
@@ -71,9 +71,14 @@ def load_trust(*addresses: str | os.PathLike[str], unwritten: str | None = None)
                 )
             )
         waivers += file.waivers
-        retention.add(file.retention_days)
+        policy_files.append(file)
         witness_files |= dict.fromkeys(files.beside(address, name) for name in file.witnesses)
-    if len(retention := retention - {None}) > 1:
+    for file in policy_files:  # A policy's file-wide rules also bind key documents given beside it.
+        sources = [
+            s._replace(settings=policies.restricted(s.settings, file)) if s.bare else s
+            for s in sources
+        ]
+    if len(retention := {file.retention_days for file in policy_files} - {None}) > 1:
         raise UsageError("the policies disagree on retention_days")
     policy = policies.build_policy(sources, waivers, next(iter(retention), None))
     present = tuple(name for name in witness_files if name != unwritten or files.exists(name))
@@ -89,11 +94,12 @@ def read_witness_file(address: str) -> Iterator[tuple[Witness, bytes]]:
         reader = ArchiveReader(address, expect_json=True)
         for record in reader:
             try:
+                strict_json.parse(record.data)  # A duplicate member could be read either way.
                 yield _WITNESS.decode(record.data), record.data
             except ValueError as error:
                 raise UsageError(f"{address}, witness {record.position}: {error}") from None
-    if reader.problem is not None:
-        raise UsageError(f"{address}: {reader.problem.detail}")
+    for problem in reader.problems:
+        raise UsageError(f"{address}: {problem.detail}")
 
 
 @contextmanager

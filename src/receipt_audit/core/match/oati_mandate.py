@@ -94,11 +94,12 @@ class _Authority:
         )
 
     def _source(self, identifier: Any, kind: str, name: str) -> Json | None:
-        copies = (
-            self.context.standing(kind, printable(identifier)) if type(identifier) is str else []
-        )
-        self.answers += acknowledge(copies)
-        source = sole_source(copies, codes.MANDATE, name)
+        wanted = kind, printable(identifier) if type(identifier) is str else ""
+        # Many mandates may share one parent, and each may bring a copy of it.
+        if (source := self.context.resolved.get(wanted)) is None:
+            copies = self.context.standing(*wanted)
+            self.answers += acknowledge(copies)
+            source = self.context.resolved[wanted] = sole_source(copies, codes.MANDATE, name)
         if isinstance(source, Finding):
             self.standing.append(source)
             return None
@@ -155,14 +156,15 @@ class _Budget:
             ("extensions", "commerce", "max_total"): (total,),
             ("extensions", "rwa", "max_quantity"): (tokens,),
         }
+        if "profile" in mandate:  # Its profile says what a quantity means.
+            del declared["limits", "max_quantity"]
         self.limits = [
             _Limit(".".join(name[-2:]), amount(dig(mandate, name)), paths)
             for name, paths in declared.items()
             if dig(mandate, name) is not None
         ]
         if any(
-            dig(mandate, (*place, "one_time")) is True
-            for place in (("limits",), ("extensions", "rwa"))
+            dig(mandate, (*place, "one_time")) for place in (("limits",), ("extensions", "rwa"))
         ):
             self.limits.append(_Limit("one_time", Decimal(1)))
         self.idempotency_keys: set[str] = set()

@@ -151,8 +151,7 @@ def reserve(allowed: Json, actual: Json, claim: Json, occurred: int) -> Iterator
 
 def narrows(child: Json, parent: Json, depth: int) -> Iterator[Finding]:
     """A delegated mandate may only narrow its parent. `depth` counts delegations below the parent."""
-    delegation = parent.get("delegation")
-    if delegation is not None and not (delegation["allowed"] and depth <= delegation["max_depth"]):
+    if depth > _delegable(parent):
         yield breached(f"{shown(parent['id'])} does not allow this delegation.")
     wider: list[str] = [
         name
@@ -166,7 +165,9 @@ def narrows(child: Json, parent: Json, depth: int) -> Iterator[Finding]:
         wider.append("not_before")
     if instant(child, "expires_at") > instant(parent, "expires_at"):
         wider.append("expires_at")
-    sections = [(child.get("limits", {}), parent.get("limits", {}))]
+    if _delegable(child) >= _delegable(parent) > 0:
+        wider.append("delegation")
+    sections = [(child.get(name, {}), parent.get(name, {})) for name in ("limits", "data_use")]
     sections += [
         (child["extensions"].get(name, {}), terms) for name, terms in parent["extensions"].items()
     ]
@@ -178,13 +179,21 @@ def narrows(child: Json, parent: Json, depth: int) -> Iterator[Finding]:
         yield breached(f"{shown(child['id'])} is wider than its parent in {shown(wider)}.")
 
 
+def _delegable(mandate: Json) -> int:
+    delegation = mandate.get("delegation", {"allowed": False})
+    return int(delegation["max_depth"]) if delegation["allowed"] else 0
+
+
 def _no_wider(name: str, child: Any, parent: Any) -> bool:
+    """An amount is a ceiling, a list an allowance and a flag a permission, but for these demands."""
+    if name in ("minimum_approvals", "required_roles", "one_time"):
+        child, parent = parent, False if child is None and name == "one_time" else child
     ours, theirs = amount(child), amount(parent)
-    if ours is not None and theirs is not None and name.startswith(("max_", "minimum_")):
-        return ours <= theirs if name.startswith("max_") else ours >= theirs
-    if name == "required_roles" and type(child) is type(parent) is list:
-        return all(role in child for role in parent)
-    return bool(child == parent) or (name == "one_time" and parent is False)
+    if ours is not None and theirs is not None and not name.endswith(("_id", "network")):
+        return ours <= theirs
+    if type(child) is type(parent) is list:
+        return all(item in parent for item in child)
+    return bool(child == parent) or (child is False and parent is True)
 
 
 def _at_most(

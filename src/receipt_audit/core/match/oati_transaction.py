@@ -9,6 +9,7 @@ import orjson
 
 from receipt_audit.core.evidence import REQUEST
 from receipt_audit.core.match.decimals import amount
+from receipt_audit.core.match.oati_terms import instant
 from receipt_audit.core.match.parties import (
     ACTION,
     CONFLICT,
@@ -25,6 +26,7 @@ from receipt_audit.core.match.parties import (
 )
 from receipt_audit.core.strict_json import Json
 from receipt_audit.core.text import printable, shown
+from receipt_audit.core.trust.oati_bundle import SKEW
 from receipt_audit.schemas import codes
 from receipt_audit.schemas.codes import Check, Code
 from receipt_audit.schemas.findings import Finding
@@ -49,6 +51,10 @@ _ECHOED = {
             "quantity",
         )
     },
+}
+_CONTEXT = {
+    "commerce": {"service_id": "resource", "merchant_organisation_id": "counterparty"},
+    "rwa": {"asset_id": "resource"},
 }
 _AMOUNTS = ("quantity", "unit_price", "total_amount")
 _REQUEST_MATCHES = Code.REQUEST_MATCHES(field="/request_digest")
@@ -85,7 +91,7 @@ def transaction(parties: list[Party], _: Context) -> Iterator[Outcome]:
 
 def breach(receipt: Json, finding: Finding) -> Finding:
     """A refused action may rightly be out of order: that shows the enforcement working."""
-    if receipt["decision"] == "allow":
+    if receipt["decision"] in ("allow", "transform") or receipt["outcome"] == "succeeded":
         return finding
     detail = printable(f"The decision was {receipt['decision']}. {finding.detail}")
     return Code.DENIAL_CONSISTENT(
@@ -106,6 +112,14 @@ def _envelope(receipt: Json, envelope: Json) -> list[Finding]:
                 for n, t in echoed.items()
                 if t in theirs
             ]
+    for profile, context in _CONTEXT.items():
+        if profile in receipt["extensions"] and profile in envelope["extensions"]:
+            ours = receipt["extensions"][profile]
+            pairs += [
+                (f"/extensions/{profile}/{n}", ours.get(n), envelope[t])
+                for n, t in context.items()
+                if t in envelope
+            ]
     findings = [
         breach(
             receipt,
@@ -116,6 +130,11 @@ def _envelope(receipt: Json, envelope: Json) -> list[Finding]:
         for field, ours, theirs in pairs
         if not _same(field, ours, theirs)
     ]
+    if instant(envelope, "issued_at") > instant(receipt, "occurred_at") + SKEW:
+        late = Code.ENVELOPE_MISMATCH(
+            "The envelope was issued after the action.", field="/occurred_at"
+        )
+        findings.append(breach(receipt, late))
     return findings or [_ENVELOPE_MATCHES]
 
 
@@ -129,10 +148,9 @@ class _Requests:
     """A replay may carry another body and earn its own denial, so several requests can be right."""
 
     def __init__(self, copies: list[Party], receipts: list[Json]) -> None:
-        self.digests = {
-            p.ref: orjson.loads(p.body)["request_digest"] if p.body else None for p in copies
-        }
+        self.digests = {p.ref: orjson.loads(p.body or b"{}").get("request_digest") for p in copies}
         self.known = set(self.digests.values())
+        self.first = min(filter(None, self.known), default=None)
         explained = {receipt.get("request_digest") for receipt in receipts}
         denied = any(receipt["decision"] != "allow" for receipt in receipts)
         self.stray = set() if denied or len(self.known) < 2 else self.known - explained - {None}
@@ -152,7 +170,7 @@ class _Requests:
         elif signed in self.known:
             yield _REQUEST_MATCHES
         else:
-            detail = f"The request gives {min(filter(None, self.known))}, and the receipt signs {signed}."
+            detail = f"The request gives {self.first}, and the receipt signs {signed}."
             yield breach(receipt, Code.REQUEST_MISMATCH(detail, field="/request_digest"))
 
     def answers(self) -> Iterator[Answer]:
@@ -179,8 +197,17 @@ class _Decisions:
         if self.doubts or not self.trusted:
             return sorted(self.doubts, key=lambda finding: finding.detail)
         names = [name for name in ("decision", "policy_digest") if name in receipt]
-        if any(all(decision[name] == receipt[name] for name in names) for decision in self.trusted):
+        agreeing = [d for d in self.trusted if all(d[name] == receipt[name] for name in names)]
+        occurred = instant(receipt, "occurred_at")
+        if any(
+            "expires_at" not in d or occurred < instant(d, "expires_at") + SKEW for d in agreeing
+        ):
             return [_DECISION_MATCHES]
+        if agreeing:
+            expired = Code.DECISION_MISMATCH(
+                "The decision had expired at the time.", field="/occurred_at"
+            )
+            return [breach(receipt, expired)]
         decision = min(self.trusted, key=lambda decision: decision["id"])
         name = next(name for name in names if decision[name] != receipt[name])
         detail = f"The receipt has {shown(receipt[name])}, the decision {shown(decision[name])}."

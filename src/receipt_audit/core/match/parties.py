@@ -47,6 +47,8 @@ class Context(NamedTuple):
     policy: Policy
     #: Looks up a mandate or state claim by its kind and id, wherever in the store it lies.
     standing: Callable[[str, str], list[Party]]
+    #: What such look-ups came to. It starts empty.
+    resolved: dict[tuple[str, str], Party | Finding]
 
 
 Outcome = Answer | Forward

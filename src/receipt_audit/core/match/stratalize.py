@@ -55,7 +55,7 @@ def same_synthesis(parties: list[Party], _: Context) -> Iterator[Answer]:
     signed = {p.output_hash for p in parties if p.kind == "gsr" and p.integrity == "valid"} - {None}
     for party in parties:
         if party.kind == REPLY:
-            stated = set(orjson.loads(party.body)["stated"]) if party.body else set()
+            stated = set(orjson.loads(party.body or b"{}").get("stated", ()))
             yield Answer(party.ref, _DISAGREES if signed and stated - signed else ())
         elif party.kind == "synthesis-proof" and signed and party.output_hash:
             yield Answer(party.ref, _AGREES if party.output_hash in signed else _DISAGREES)
@@ -74,39 +74,50 @@ def _weigh(
     different = list({piece.body: piece for piece in pieces}.values())
     different.sort(key=lambda piece: piece.body or b"")
     crowded = [finding for check in checks if (finding := too_many(different, check)) is not None]
-    bodies = [
-        orjson.loads(piece.body) if piece.body else None for piece in ([] if crowded else different)
-    ]
+    bodies = [orjson.loads(piece.body or b"{}") for piece in ([] if crowded else different)]
     answers = []
     contradicted = {piece.body for piece in different} if crowded else set()
+    weighed: dict[tuple[str, str | None], Findings] = {}
     for receipt in receipts:
         if receipt.integrity == "invalid" or receipt.digest is None:
             continue
-        issuer = context.policy.issuers.get(receipt.issuer or "", _UNKNOWN_ISSUER)
-        results: dict[bytes | None, Findings] = {}
-        for piece, body in zip(different, bodies, strict=False):
-            if body is None:
-                results[None] = tuple(
-                    unusable(check, "The evidence is malformed.") for check in checks
-                )
-            elif body.get("carrier", receipt.digest) == receipt.digest:
-                results[piece.body] = compare(receipt, piece, body, issuer)
-        findings = [*crowded, *(finding for result in results.values() for finding in result)]
-        if len(results) > 1:
-            contradicted |= {
-                body for body, result in results.items() if body and any(map(alerts, result))
+        if (findings := weighed.get((receipt.digest, receipt.issuer))) is None:
+            issuer = context.policy.issuers.get(receipt.issuer or "", _UNKNOWN_ISSUER)
+            results = {
+                piece.body: compare(receipt, piece, body, issuer)
+                if piece.integrity == "valid"
+                else tuple(unusable(check, "The evidence is malformed.") for check in checks)
+                for piece, body in zip(different, bodies, strict=False)
+                if body.get("carrier", receipt.digest) == receipt.digest
             }
-            decided = {finding.check for finding in findings if finding.result != "unknown"}
-            findings = [
-                f
-                for f in findings
-                if f.code != Code.NOTHING_TO_COMPARE.name or f.check not in decided
-            ]
+            findings = (*crowded, *(finding for result in results.values() for finding in result))
+            if len(results) > 1:
+                findings = _reconciled(findings, results, contradicted)
+            weighed[receipt.digest, receipt.issuer] = findings
         if findings:
-            answers.append(Answer(receipt.ref, tuple(findings)))
+            answers.append(Answer(receipt.ref, findings))
     return answers + [
-        Answer(piece.ref, CONFLICT if piece.body in contradicted else ()) for piece in pieces
+        Answer(
+            piece.ref, CONFLICT if piece.body in contradicted and piece.integrity == "valid" else ()
+        )
+        for piece in pieces
     ]
+
+
+def _reconciled(
+    findings: Findings, results: dict[bytes | None, Findings], contradicted: set[bytes | None]
+) -> Findings:
+    """Settle what several pieces say of one receipt, and note those that contradict the others."""
+    # Inner nodes offered as leaves give the same root, and betray themselves by their number.
+    if len({f.detail for f in findings if f.code == Code.ROOT_MATCHES.name}) > 1:
+        contradicted.update(results)
+        why = "Different numbers of leaves are offered for this receipt."
+        return (*findings, *(unusable(check, why) for check in _TREES.values()))
+    contradicted.update(body for body, result in results.items() if any(map(alerts, result)))
+    decided = {finding.check for finding in findings if finding.result != "unknown"}
+    return tuple(
+        f for f in findings if f.code != Code.NOTHING_TO_COMPARE.name or f.check not in decided
+    )
 
 
 def _rule(setting: str, name: str, pinned: str | None) -> str:
@@ -152,7 +163,8 @@ def _roots(
     if len({len(leaves) for leaves in trees.values()}) > 1:
         # A,B,C and A,B,C,C share a `duplicate` root, so the other tree must vouch for the number.
         detail = f"{len(trees['steps']):,} steps come with {len(trees['scopes']):,} scope steps."
-        code = Code.ROOT_MISMATCH if pinned else Code.EVIDENCE_UNUSABLE
+        belied = any(bool(trees[tree]) == (signed[tree] == merkle.EMPTY_ROOT) for tree in trees)
+        code = Code.ROOT_MISMATCH if pinned or belied else Code.EVIDENCE_UNUSABLE
         return tuple(code(detail, check=check) for check in _TREES.values())
     matched = _constructions(trees, signed, pinned)
     findings = []
@@ -203,7 +215,8 @@ def _may_be_padded(leaves: list[str]) -> bool:
 @cache
 def _root_matches(check: Check, count: int, name: str, pinned: str | None) -> Finding:
     rule = _rule("acr_tree", name, pinned) if count > 1 or pinned else "acr_tree: any construction"
-    return Code.ROOT_MATCHES(f"{count:,} leaves give the signed root.", rule=rule, check=check)
+    leaves = f"{count:,} leaves give" if count != 1 else "1 leaf gives"
+    return Code.ROOT_MATCHES(f"{leaves} the signed root.", rule=rule, check=check)
 
 
 def _root_unmatched(

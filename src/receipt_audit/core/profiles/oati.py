@@ -192,7 +192,7 @@ def _body(document: Json, proof: Json) -> bytes:
     return canonical.jcs({**document, "proof": brief, "extensions": kept})
 
 
-@lru_cache(maxsize=256)
+@lru_cache(maxsize=32)
 def _header_fits(encoded: str, algorithm: str, key_id: str) -> bool:
     try:
         header = strict_json.parse(decode_base64(encoded) or b"")[0]

@@ -24,7 +24,8 @@ _MALFORMED = Case(
     NAME,
     (
         Code.PROOF_MALFORMED(
-            "The leaf, the root and each sibling must be 32 bytes in hex.", field="/local_proof"
+            "The output hash, the leaf, the root and each sibling must be 32 bytes in hex.",
+            field="/local_proof",
         ),
     ),
 )
@@ -49,6 +50,8 @@ def _examine(reply: Json, _: Policy) -> Fact:
     siblings = [sibling for sibling in map(_sibling, path) if sibling is not None]
     if leaf is None or root is None or len(siblings) < len(path):
         return fact
+    if fact.output_hash is None and reply.get("output_hash") is not None:
+        return fact  # Or text could be moved from member to member of a template, under one leaf.
     members = {name: value for name, value in reply.items() if type(value) in (str, int)}
     try:
         fact.body = canonical.jcs({"leaf": leaf, "members": members})

@@ -14,7 +14,7 @@ def key_status(
     """Judge the claimed time. `rule` is the issuer's `on_compromise`."""
     findings = [finding for window in key.windows for finding in outside(window, claimed)]
     for revocation in key.revocations:
-        if revocation.at <= now:
+        if revocation.at <= now or not revocation.scheduled:
             findings += _revoked(key, revocation, rule, claimed)
     if key.compromised_at is not None:
         findings.append(_compromised(key.compromised_at, rule, claimed, witnessed))
@@ -66,7 +66,7 @@ def _revoked(key: Key, revocation: Revocation, rule: str, claimed: int | None) -
     if claimed is not None and claimed >= revocation.at:
         code = Code.ISSUER_REVOKED if revocation.of_issuer else Code.KEY_REVOKED
         yield code(detail, rule="OATI revocation")
-    elif key.compromised_at is not None:
+    elif key.compromised_at is not None and key.compromised_at <= revocation.at:
         return  # The auditor has said since when the key is untrustworthy, and that rule decides.
     elif rule == "reject-all":
         yield Code.COMPROMISED_KEY_REJECTED(detail, rule=rule)

@@ -30,6 +30,8 @@ class Revocation(msgspec.Struct, frozen=True):
     at: int
     target: str
     of_issuer: bool
+    #: It takes effect only at its date. A record whose status is already revoked does not wait.
+    scheduled: bool
 
 
 class Key(msgspec.Struct, frozen=True):

@@ -166,7 +166,7 @@ class _Standing:
     ) -> None:
         for _ in range(limits.CHAIN_STEPS + 1):
             if name in anchors:  # An anchor's own record is ignored.
-                self._withdraw(name, [], of_issuer=True)
+                self._withdraw(name, of_issuer=True)
                 return
             if name not in issuers:
                 detail = f"The chain of issuers ends at {name or 'an issuer with no parent'}."
@@ -187,21 +187,23 @@ class _Standing:
             self._defect(record, "is not verified")
         issuer = record.id if of_issuer else None
         self.windows.append(Window("OATI validity, with 30 s of skew", start, end, SKEW, issuer))
-        dates = [revoked_at] if revoked or revoked_at is not None else []
-        self._withdraw(record.id, dates, of_issuer=of_issuer)
+        self._withdraw(record.id, of_issuer=of_issuer, revoked=revoked, revoked_at=revoked_at)
 
-    def _withdraw(self, name: str, dates: list[int | None], *, of_issuer: bool) -> None:
-        if (withdrawal := self.withdrawn.get(name)) is not None:
-            if withdrawal.doubt:
-                self._doubt(f"{name}: {withdrawal.doubt}.")
+    def _withdraw(
+        self, name: str, *, of_issuer: bool, revoked: bool = False, revoked_at: int | None = None
+    ) -> None:
+        withdrawal = self.withdrawn.get(name)
+        if withdrawal is not None and withdrawal.doubt:
+            self._doubt(f"{name}: {withdrawal.doubt}.")
+            withdrawal = None
+        dates = [at for at in (revoked_at, withdrawal and withdrawal.at) if type(at) is int]
+        if dates:
+            self.revocations.append(Revocation(min(dates), name, of_issuer, scheduled=not revoked))
+        if (revoked and not dates) or (withdrawal is not None and withdrawal.at is None):
+            if of_issuer:
+                self._doubt(f"{name} is revoked or suspended, with no date.")
             else:
-                dates = [*dates, withdrawal.at]
-        if dated := [at for at in dates if at is not None]:
-            self.revocations.append(Revocation(min(dated), name, of_issuer))
-        elif dates and of_issuer:
-            self._doubt(f"{name} is revoked or suspended, with no date.")
-        elif dates:
-            self.revoked_undated = True
+                self.revoked_undated = True
 
     def _doubt(self, detail: str) -> None:
         self.objections.append(Code.REVOCATION_UNAVAILABLE(detail, rule="OATI revocation"))

@@ -15,13 +15,20 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from receipt_audit.core import instants, strict_json
+from receipt_audit.core import canonical, instants, strict_json
 from receipt_audit.core.text import Path, split_pointer
 from receipt_audit.core.trust import key_documents, oati_bundle
 from receipt_audit.core.trust.keys import OATI, SCORECOMPUTE, STRATALIZE, Key, Window
 from receipt_audit.errors import UsageError
 from receipt_audit.schemas.codes import Code
-from receipt_audit.schemas.policy import Fields, Issuer, KeyHistory, PolicyFile, Waiver
+from receipt_audit.schemas.policy import (
+    TEXT_PATTERN,
+    Fields,
+    Issuer,
+    KeyHistory,
+    PolicyFile,
+    Waiver,
+)
 
 _FAMILY_SETTINGS = {
     STRATALIZE: (
@@ -90,7 +97,10 @@ def blaming(name: str) -> Iterator[None]:
     try:
         yield
     except ValueError as error:
-        raise UsageError(f"{name}: {error}") from None
+        problem = str(error).replace(
+            f"Expected `str` matching regex {TEXT_PATTERN!r}", "Expected some text"
+        )
+        raise UsageError(f"{name}: {problem}") from None
     except RecursionError:
         raise UsageError(f"{name}: nested too deeply") from None
 
@@ -105,7 +115,12 @@ def decode(data: bytes) -> str:
 
 def parse_policy_file(text: str) -> PolicyFile:
     """Read one policy file, and give each issuer the file-wide settings."""
-    document = tomllib.loads(text)
+    if not text.strip():
+        raise ValueError("the file is empty")
+    try:
+        document = tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        raise ValueError(f"neither a key document in JSON nor a policy in TOML: {error}") from None
     waivers = document.get("waivers")
     for waiver in waivers if isinstance(waivers, list) else ():
         if isinstance(waiver, dict) and "expires" in waiver:
@@ -116,15 +131,15 @@ def parse_policy_file(text: str) -> PolicyFile:
             raise ValueError("a waiver needs a code, receipt_id, key_id or archive")
         if waiver.code is not None and waiver.code not in Code.__members__:
             raise ValueError(f"a waiver names the unknown code {waiver.code}")
-    issuers = (
-        replace(
-            issuer,
-            algorithms=_allowed_by_both(file.algorithms, issuer.algorithms),
-            critical_fields=(*file.critical_fields, *issuer.critical_fields),
-        )
-        for issuer in file.issuers
+    return replace(file, issuers=tuple(restricted(issuer, file) for issuer in file.issuers))
+
+
+def restricted(issuer: Issuer, file: PolicyFile) -> Issuer:
+    return replace(
+        issuer,
+        algorithms=_allowed_by_both(file.algorithms, issuer.algorithms),
+        critical_fields=(*file.critical_fields, *issuer.critical_fields),
     )
-    return replace(file, issuers=tuple(issuers))
 
 
 def _start_of_day(value: Any) -> Any:
@@ -159,6 +174,7 @@ def build_policy(
     for source in ordered:
         with blaming(source.settings.key_file):
             document = strict_json.parse(source.key_document.encode())[0]
+            canonical.jcs(document)  # Refuses unpaired surrogates, which no table can hold.
             family = key_documents.family_of(document)
             documents.append(
                 (family, oati_bundle.read_bundle(document) if family == OATI else document)
