@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 from contextlib import suppress
 from typing import IO, cast
 
@@ -40,11 +41,14 @@ class WorkerPool:
     def __init__(self, size: int) -> None:
         self.size = size
         search_path = {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+        # Beam prints each task's traceback there, though it also hands the error to the driver.
+        self._errors = tempfile.TemporaryFile()  # noqa: SIM115
         # In a session of their own, the workers leave Ctrl-C to the driver.
         self._leader = subprocess.Popen(
             [sys.executable, "-P", "-m", "receipt_audit.pipelines.worker", str(size)],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
+            stderr=self._errors,
             env=os.environ | _ENVIRONMENT | search_path,
             text=True,
             start_new_session=True,
@@ -58,12 +62,15 @@ class WorkerPool:
     def check(self) -> None:
         if status := self._leader.poll():
             number = -status if status < 0 else status - 128
-            how = f"was killed (signal {number})" if number > 0 else f"ended with status {status}"
+            self._errors.seek(0)
+            last_words = self._errors.read().decode(errors="replace").strip().rpartition("\n")[2]
+            how = f"was killed (signal {number})" if number > 0 else f"failed ({last_words})"
             raise AuditError(f"a worker {how}; nothing was published, and the next run resumes")
 
     def close(self) -> None:
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self._leader.pid, signal.SIGKILL)
         self._leader.wait()
+        self._errors.close()
         with suppress(BrokenPipeError):
             self._orders.close()

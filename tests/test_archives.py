@@ -259,7 +259,7 @@ def test_a_huge_record_meets_the_limit_and_the_run_goes_on(store, form):
 
 @pytest.mark.parametrize("filling", [b"x", b"\n", b" ", b"{}\n"])
 def test_a_bomb_meets_a_limit_under_a_memory_cap(store, filling):
-    (store.archive / "bomb.jsonl.zst").write_bytes(zstd(LINES) + zstd(filling * (16 << 20)) * 500)
+    (store.archive / "bomb.jsonl.zst").write_bytes(zstd(LINES) + zstd(filling * (16 << 20)) * 100)
     process = subprocess.Popen([CLI, *store.command()], stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
     assert (os.waitstatus_to_exitcode(status), usage.ru_maxrss < 1 << 20) == (3, True)

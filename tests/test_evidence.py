@@ -408,6 +408,7 @@ def test_a_budget_is_spent_exactly_in_order_by_distinct_allowed_receipts(store):
     random.Random(1).shuffle(records)
     store.put("a.jsonl", *records, forged, GATEWAY.mandate(**purchase_limits("0.3")))
     store.run(workers=2)
+    assert "mandate" not in store.column("unresolved_evidence")["oati:receipt:4"]
     assert store.found("BUDGET_EXCEEDED") == ["oati:receipt:4", "oati:receipt:5"]
     assert [store.column("authority")[f"oati:receipt:{n}"] for n in (1, 3, 4)] == [
         "pass",

@@ -148,6 +148,10 @@ class Faulty(BaseHTTPRequestHandler):
     def forward(self):
         self.close_connection = True
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        while self.headers.get("Transfer-Encoding") == "chunked":
+            body += (size := self.rfile.readline()) + self.rfile.read(int(size, 16) + 2)
+            if not int(size, 16):
+                break
         if self.server.fails(self.command, self.path):
             self.send_response(500)
             self.send_header("Content-Length", "0")

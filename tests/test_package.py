@@ -50,7 +50,13 @@ def test_the_core_needs_no_beam_files_network_or_clock():
                 assert (
                     package != "receipt_audit"
                     or rest[0] in ("core", "errors")
-                    or rest[1] in ("codes", "findings", "policy")
+                    or rest
+                    in (
+                        ["schemas"],
+                        ["schemas", "codes"],
+                        ["schemas", "findings"],
+                        ["schemas", "policy"],
+                    )
                 ), path
             if isinstance(node, ast.Call):
                 assert getattr(node.func, "id", getattr(node.func, "attr", "")) not in (

@@ -40,7 +40,10 @@ def test_every_receipt_of_the_demo_reperforms_on_its_own(demo):
 def test_a_package_has_the_exact_bytes_and_nothing_about_other_receipts(store):
     mine = json.dumps(GATEWAY.receipt("mine"), indent=3).encode()
     (store.archive / "mine.json").write_bytes(mine + b"\n")
-    mandates = [GATEWAY.mandate(parent_mandate="oati:mandate:p"), GATEWAY.mandate("p")]
+    mandates = [
+        GATEWAY.mandate(parent_mandate="oati:mandate:p"),
+        GATEWAY.mandate("p", delegation={"allowed": True, "max_depth": 1}),
+    ]
     store.put(
         "a.jsonl",
         {"receipt": GATEWAY.receipt("secret"), "evidence": mandates},

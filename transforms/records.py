@@ -5,7 +5,6 @@ from typing import Any
 
 import apache_beam as beam
 
-from receipt_audit.core.facts import Record
 from receipt_audit.storage.trust_files import Trust
 from receipt_audit.verification import pointer_path, read_records, verify
 
@@ -21,7 +20,7 @@ class ReadRecords(beam.PTransform):  # type: ignore[misc]
         self._at = pointer_path(receipt_at)
 
     def expand(self, paths: Any) -> Any:
-        return paths | "Read" >> beam.FlatMap(_read, self._at).with_output_types(Any)
+        return paths | "Read" >> beam.FlatMap(_read, self._at)
 
 
 class VerifyRecords(beam.PTransform):  # type: ignore[misc]
@@ -37,10 +36,13 @@ class VerifyRecords(beam.PTransform):  # type: ignore[misc]
         self._trust = trust
 
     def expand(self, records: Any) -> Any:
-        return records | "Verify" >> beam.FlatMap(verify, self._trust).with_input_types(
-            Any
-        ).with_output_types(Any)
+        return records | "Verify" >> beam.FlatMap(_verify, self._trust)
 
 
-def _read(path: str, at: tuple[str, ...]) -> Iterator[Record]:
+def _read(path: str, at: tuple[str, ...]) -> Iterator[Any]:
     return read_records([path], at)
+
+
+def _verify(record: Any, trust: Trust) -> list[Any]:
+    """Beam reads these hints, and would try to derive a row coder from more exact ones."""
+    return verify(record, trust)

@@ -157,7 +157,7 @@ def _frames(
     database: Database, table: str, columns: list[str], batch_rows: int | None
 ) -> Iterator[Any]:
     names = ", ".join(f'"{column}"' for column in columns)
-    reader: Any = database.connection.execute(f"SELECT {names} FROM {table}").to_arrow_reader(
+    reader: Any = database.connection.sql(f"SELECT {names} FROM {table}").to_arrow_reader(
         batch_rows or BATCH_ROWS
     )
     if batch_rows is None:

@@ -164,11 +164,7 @@ def _compare(
 
 def _essence(finding: Finding) -> str | None:
     """Say what of a finding a package can show. None where it depends on the rest of the store."""
-    if (
-        finding.claim == "store"
-        or finding.check == codes.BUDGET.name
-        or finding.code == Code.MANDATE_SATISFIED.name
-    ):
+    if finding.claim == "store" or finding.check == codes.BUDGET.name:
         return None
     if finding.code in (Code.LONE_LEAF_UNBACKED.name, Code.ROOT_MATCHES.name):
         return f"{finding.check}: the leaves give the signed root"

@@ -180,7 +180,10 @@ def names(folder: str) -> list[str]:
             from pyarrow.fs import FileSelector
 
             system, path = remote(folder)
-            return sorted(info.base_name for info in system.get_file_info(FileSelector(path)))
+            return sorted(
+                info.base_name
+                for info in system.get_file_info(FileSelector(path, allow_not_found=True))
+            )
         return sorted(name for name in os.listdir(folder) if not name.startswith(".partial-"))
     return []
 

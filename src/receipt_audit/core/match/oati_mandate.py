@@ -28,7 +28,7 @@ from receipt_audit.schemas import codes
 from receipt_audit.schemas.codes import Code
 from receipt_audit.schemas.findings import Finding, Findings
 
-_SATISFIED = (Code.MANDATE_SATISFIED(),)
+_SATISFIED = Code.MANDATE_SATISFIED()
 
 
 def mandate(parties: list[Party], context: Context) -> Iterator[Answer]:
@@ -55,10 +55,11 @@ def mandate(parties: list[Party], context: Context) -> Iterator[Answer]:
             breach(receipt, f) if f.result == "fail" else f
             for f in authority.check(receipt, envelope, terms)
         ]
+        findings = findings or [_SATISFIED]
         # Anyone can write a receipt under a key that we do not hold, so that one spends nothing.
         if receipt["decision"] == "allow" and party.issuer is not None:
             findings += budget.spend(terms, envelope, certain=party.integrity == "valid")
-        results[party.digest] = tuple(findings) or _SATISFIED
+        results[party.digest] = tuple(findings)
     yield from (Answer(receipt.ref, results[receipt.digest]) for receipt in receipts)
 
 

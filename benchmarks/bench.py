@@ -1,0 +1,483 @@
+"""Time every feature, beside the bare signature calls and the peer. `docs/performance.md` has the method.
+
+    bench.py [SECTION ...] [--scale 0.1] [--dir FOLDER] [--node PROGRAM] [--anvil PROGRAM]
+
+Each line of output is one measurement. A result that is not the expected one stops the benchmark.
+"""
+
+import argparse
+import gzip
+import json
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from itertools import cycle, islice
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+import stores
+from stores import HERE, archives, converted, make
+
+import receipt_audit
+from receipt_audit.archives.reader import ArchiveReader
+from receipt_audit.core import examine, strict_json
+from receipt_audit.core.profiles import candidate_keys
+from receipt_audit.core.signatures import verifier
+
+CLI = Path(sys.executable).with_name("receipt-audit")
+CORES = len(os.sched_getaffinity(0))
+
+
+class Timing(NamedTuple):
+    seconds: float
+    #: The peak resident memory of the largest process.
+    megabytes: int
+    output: str
+
+
+def timed(*command):
+    with tempfile.TemporaryFile("w+") as output:
+        start, peak = time.perf_counter(), 0
+        process = psutil.Popen(list(map(str, command)), stdout=output)
+        family, looks = [process], 0
+        while process.poll() is None:
+            if (looks := looks + 1) % 20 == 0:
+                try:
+                    family = [process, *process.children(recursive=True)] if looks < 600 else family
+                    peak = max(peak, *map(_high_water_mark, family))
+                except (psutil.Error, OSError):
+                    pass  # It has just ended.
+            time.sleep(0.005)
+        seconds = time.perf_counter() - start
+        assert process.returncode in (0, 3, 4), command
+        output.seek(0)
+        return Timing(seconds, peak >> 10, output.read())
+
+
+def _high_water_mark(process):
+    return int(
+        Path(f"/proc/{process.pid}/status").read_text().partition("VmHWM:")[2].split("kB")[0] or 0
+    )
+
+
+def show(name, timing, **more):
+    seconds, memory = (
+        (timing.seconds, f"{timing.megabytes} MB" if timing.megabytes else "")
+        if isinstance(timing, Timing)
+        else (timing, "")
+    )
+    notes = ", ".join(f"{label.replace('_', ' ')} {value:.2f}" for label, value in more.items())
+    print(f"{name:<52}{seconds:9.2f} s {memory:>8}  {notes}", flush=True)
+
+
+def warm(*folders):
+    """Read the files once, so that neither we nor the peer pay for the disk."""
+    for path in (path for folder in folders for path in folder.rglob("*") if path.is_file()):
+        with open(path, "rb", buffering=0) as file:
+            while file.read(1 << 20):
+                pass
+
+
+def _signature_seconds(folder, count):
+    """Time only the library's verify calls, on signatures and messages from the store."""
+    policy = receipt_audit.load_trust(folder / "policy.toml").policy
+    records = islice(ArchiveReader(str(archives(folder)[0])), 1000)
+    facts = (
+        fact
+        for record in records
+        for fact in examine._collect(strict_json.parse(record.data)[0], policy)
+    )
+    calls = [
+        (verifier(key.algorithm, key.material), *fact.seal)
+        for fact in facts
+        for key in candidate_keys(fact.case, policy)
+    ]
+    sample = list(islice(cycle(calls), min(count, 30_000)))
+    start = time.perf_counter()
+    for verify, signature, message in sample:
+        verify(signature, message)
+    return (time.perf_counter() - start) * count / len(sample)
+
+
+def floor(folder, count):
+    with ProcessPoolExecutor(CORES) as pool:
+        return max(pool.map(_signature_seconds, [folder] * CORES, [max(count // CORES, 1)] * CORES))
+
+
+class Bench:
+    def __init__(self, options):
+        self.options, self.root, self.out = options, options.dir, options.dir / "out"
+
+    def store(self, kind, count, **more):
+        self.count = (
+            max(int(count * self.options.scale) // 1000, 1) * 1000 if count >= 1000 else count
+        )
+        return stores.store(self.root, kind, self.count, **more)
+
+    def run(self, folder, *more, paths=("archive",), policy=None, fresh=True, **expected):
+        if fresh:
+            shutil.rmtree(self.out, ignore_errors=True)
+        warm(*(folder / path for path in paths))
+        timing = timed(
+            CLI,
+            "run",
+            *(folder / p for p in paths),
+            "--trust",
+            policy or folder / "policy.toml",
+            "--out",
+            self.out,
+            "--json",
+            *more,
+        )
+        summary = json.loads(timing.output)
+        assert {name: summary[name] for name in expected} == expected, summary
+        return timing
+
+    def query(self, sql):
+        return [
+            json.loads(line)
+            for line in timed(CLI, "query", self.out, sql, "--json").output.splitlines()
+        ]
+
+    def peer(self, folder, *flags):
+        if not (home := self.root / "peer").exists():
+            home.mkdir()
+            for name in ("package.json", "peer.mjs"):
+                shutil.copy(HERE / name, home)
+            subprocess.run(
+                ["npm", "install", "--silent", "--no-package-lock"], cwd=home, check=True
+            )
+        warm(folder / "archive")
+        timing = timed(self.options.node, home / "peer.mjs", folder, *flags)
+        assert json.loads(timing.output)["invalid"] == self.count // 1000
+        return timing
+
+    def small(self):
+        """One receipt and a hundred, through the command line and from Python."""
+        one, hundred = self.store("gsr", 1), self.store("gsr", 100)
+        verify = (CLI, "verify", archives(one)[0], "--trust", one / "policy.toml")
+        show(
+            "verify, 1 receipt (median of 9)",
+            statistics.median(timed(*verify).seconds for _ in range(9)),
+        )
+        show(
+            "run, 100 receipts (median of 5)",
+            statistics.median(self.run(hundred, valid=100).seconds for _ in range(5)),
+        )
+        folder = self.store("gsr", 10_000)
+        show(
+            f"verify, {self.count:,} receipts",
+            timed(CLI, "verify", archives(folder)[0], "--trust", folder / "policy.toml", "--json"),
+        )
+        trust, lines = (
+            receipt_audit.load_trust(folder / "policy.toml"),
+            archives(folder)[0].read_bytes().splitlines(),
+        )
+        start = time.perf_counter()
+        assert (
+            sum(receipt_audit.verify(line, trust)[0].integrity == "invalid" for line in lines)
+            == self.count // 1000
+        )
+        show(f"Python verify(), {self.count:,} calls", time.perf_counter() - start)
+        for name, source in (("100", hundred), ("200,000", self.store("gsr", 200_000))):
+            shutil.rmtree(self.out)
+            script = "import sys, receipt_audit as r; r.run(sys.argv[1], r.load_trust(sys.argv[2]), sys.argv[3])"
+            warm(source)
+            show(
+                f"Python run(), {name} receipts, with imports",
+                timed(
+                    sys.executable,
+                    "-c",
+                    script,
+                    source / "archive",
+                    source / "policy.toml",
+                    self.out,
+                ),
+            )
+
+    def main(self):
+        """The main job against the native peer, then a report, a night and a backfill on its result."""
+        night = self.store("gsr", 10_000, first=10**6)
+        folder = self.store("gsr", 10**6)
+        count, bare, peer = self.count, floor(folder, self.count), self.peer(folder, "--native")
+        full = self.run(folder, receipts=count, invalid=count // 1000, unknown=0)
+        tampered = {f"gsr_{make.sha(f'id {number}')[:24]}" for number in range(999, count, 1000)}
+        assert {
+            row["receipt_id"]
+            for row in self.query("SELECT receipt_id FROM receipts WHERE integrity <> 'valid'")
+        } == tampered
+        show(f"GSR {count:,}: signatures alone", bare)
+        show(f"GSR {count:,}: peer --native", peer)
+        show(
+            f"GSR {count:,}: run",
+            full,
+            faster_than_peer=peer.seconds / full.seconds,
+            over_floor=full.seconds / bare,
+        )
+        sizes = {
+            name: sum(p.stat().st_size for p in (self.out / name).rglob("*")) / count
+            for name in ("runs", "facts")
+        }
+        print(f"  bytes a receipt: {sizes['runs']:.0f} in a run, {sizes['facts']:.0f} in facts")
+
+        report = timed(
+            CLI,
+            "report",
+            self.out,
+            "--to",
+            self.root / "report",
+            "--suite",
+            HERE.parent / "configs" / "gate.suite.json",
+        )
+        show(
+            "report",
+            report,
+            page_megabytes=(self.root / "report" / "index.html").stat().st_size / 1e6,
+        )
+        show("explain", timed(CLI, "explain", self.out, min(tampered)))
+        show(
+            "query, grouping findings",
+            timed(CLI, "query", self.out, "SELECT code, count(*) FROM findings GROUP BY code"),
+        )
+        show("check --chain-only", timed(CLI, "check", self.out, "--chain-only"))
+        show(
+            "export, a sample of 25",
+            timed(
+                CLI,
+                "export",
+                self.out,
+                "--sample",
+                25,
+                "--seed",
+                "s",
+                "--to",
+                self.root / "sample.zip",
+            ),
+        )
+        show("reperform", timed(CLI, "reperform", self.root / "sample.zip"))
+
+        nightly = self.run(folder, paths=("archive", night / "archive"), fresh=False, reused=count)
+        show("a night with 1% new", nightly, faster_than_full=full.seconds / nightly.seconds)
+        retirement = f'[[issuers.key_history]]\nkey_id = "{stores.key_id(folder)}"\nretired_at = "{stores.at(count // 2)}"\n'
+        (folder / "retired.toml").write_text((folder / "policy.toml").read_text() + retirement)
+        try:
+            for source in (folder, night):
+                (source / "archive").rename(source / "away")
+            backfill = timed(
+                CLI, "backfill", "--trust", folder / "retired.toml", "--out", self.out, "--json"
+            )
+        finally:
+            for source in (folder, night):
+                (source / "away").rename(source / "archive")
+        assert json.loads(backfill.output)["valid"] == count // 2 - count // 2000
+        show(
+            "backfill, half the verdicts move",
+            backfill,
+            faster_than_full=full.seconds / backfill.seconds,
+        )
+        show("prune", timed(CLI, "prune", self.out, "--keep", 1))
+
+    def variations(self):
+        """GSR stores that are unlike the ordinary one, one worker, and the issuer's own libraries."""
+        folder = self.store("gsr", 200_000)
+        count = self.count
+        show(f"GSR {count:,}: run", ordinary := self.run(folder, invalid=count // 1000))
+        show(
+            "peer, published libraries",
+            peer := self.peer(folder),
+            we_are_faster=peer.seconds / ordinary.seconds,
+        )
+        show(
+            "one worker",
+            one := self.run(folder, "--workers", 1),
+            two_are_faster=one.seconds / ordinary.seconds,
+        )
+        strange = self.store("awkward", 200_000)
+        for name, timing in {
+            "all invalid": self.run(converted(folder, "invalid"), invalid=count),
+            "all unknown": self.run(folder, policy=strange / "policy.toml", valid=0),
+            "awkward text and numbers": self.run(strange, valid=count),
+        }.items():
+            show(name, timing, over_ordinary=timing.seconds / ordinary.seconds)
+
+    def formats(self):
+        """Each other format, against its floor."""
+        folder = self.store("scorecompute", 10**6)
+        ours, peer, bare = (
+            self.run(folder, invalid=self.count // 1000),
+            self.peer(folder),
+            floor(folder, self.count),
+        )
+        show(
+            f"ScoreCompute {self.count:,}",
+            ours,
+            floor=bare,
+            over_floor=ours.seconds / bare,
+            peer=peer.seconds,
+            faster_than_peer=peer.seconds / ours.seconds,
+        )
+        sizes = {
+            "oati-ed25519": 400_000,
+            "oati-es256": 400_000,
+            "mixed": 200_000,
+            "attestation": 20_000,
+            "acr-1000": 3000,
+        }
+        for kind, size in sizes.items():
+            folder = self.store(kind, size)
+            ours, bare = self.run(folder, valid=self.count), floor(folder, self.count)
+            show(f"{kind} {self.count:,}", ours, floor=bare, over_floor=ours.seconds / bare)
+        folder = self.store("proofs", 200_000)
+        show(f"proofs {self.count:,}", self.run(folder, unknown=self.count))
+
+    def evidence(self):
+        """Receipts alone, then with their evidence in other files."""
+        folder = self.store("evidence", 500_000)
+        show(f"GSR and ACR {self.count:,} alone", alone := self.run(folder, valid=self.count))
+        both = self.run(folder, paths=("archive", "evidence"), valid=self.count)
+        assert self.query("SELECT count(*) AS n FROM receipts WHERE binding = 'pass'") == [
+            {"n": self.count}
+        ]
+        show("with their evidence", both, over_alone=both.seconds / alone.seconds)
+
+    def forms(self):
+        """The same GSRs in other archive forms. A codec's cost is one decompression, over all cores."""
+        folder = self.store("gsr", 200_000)
+        show(f"JSON Lines {self.count:,}", plain := self.run(folder, receipts=self.count))
+        sample = archives(converted(folder, "gzip"))[0].read_bytes()
+        start = time.perf_counter()
+        gzip.decompress(sample)
+        codec = (time.perf_counter() - start) * len(archives(folder)) / CORES
+        for form in ("gzip", "one-gzip", "tar", "parquet", "array", "files"):
+            timing = self.run(
+                converted(folder, form),
+                *(("--receipt-at", "/receipt") if form == "parquet" else ()),
+                invalid=self.count // 1000,
+            )
+            own = codec if "gzip" in form else 0
+            show(form, timing, codec=own, over_plain=(timing.seconds - own) / plain.seconds)
+        show("one-gzip, one worker", self.run(converted(folder, "one-gzip"), "--workers", 1))
+
+    def million_files(self):
+        """A folder of one-receipt files, and a second night over it."""
+        folder = converted(self.store("scorecompute", 10**6), "files")
+        show(f"ScoreCompute {self.count:,} files", self.run(folder, receipts=self.count))
+        show("the next night", self.run(folder, fresh=False, reused=self.count))
+
+    def scale(self):
+        """Ten times the receipts: ScoreCompute in zstd, 100,000 to a file."""
+        large = self.store("compressed", 10**7)
+        tenth = [path.relative_to(large) for path in archives(large)[: len(archives(large)) // 10]]
+        show(
+            f"ScoreCompute {self.count // 10:,}, zstd",
+            small := self.run(large, paths=tenth, valid=self.count // 10),
+        )
+        show(
+            f"ScoreCompute {self.count:,}, zstd",
+            timing := self.run(large, valid=self.count),
+            over_a_tenth=timing.seconds / small.seconds,
+        )
+        show("the next night, unchanged", self.run(large, fresh=False, reused=self.count))
+
+    def witness(self):
+        """Collect an anchor, in a transaction of its own, for each of 10,000 GSRs from a local anvil."""
+        import evm
+
+        source, folder = self.store("gsr", 10_000), self.root / "witness"
+        receipts = [json.loads(line) for line in archives(source)[0].read_bytes().splitlines()]
+        shutil.rmtree(folder, ignore_errors=True)
+        with evm.anvil(self.options.anvil) as node:
+            contract = node.deploy(evm.LOGGER)
+            for start in range(0, len(receipts), 20):
+                batch = receipts[start : start + 20]
+                sends = [
+                    node.transaction(contract, r["anchor"]["digest"])
+                    | {"nonce": hex(1 + start + i)}
+                    for i, r in enumerate(batch)
+                ]
+                for receipt, name in zip(
+                    batch,
+                    node.batch([("eth_sendTransaction", send) for send in sends]),
+                    strict=True,
+                ):
+                    receipt["anchor"]["anchor_tx_hash"] = name
+                    receipt["payment"]["amount_atomic"] = str(
+                        round(receipt["payment"]["amount_usd"] * 100) * 10_000
+                    )
+                node.call("evm_mine")
+            node.finalize()
+            make.write_lines(folder / "archive" / "a.jsonl", receipts)
+            keys = json.loads((source / "stratalize-keys.json").read_text())
+            policy = make.write_policy(
+                folder,
+                {
+                    "stratalize": (
+                        keys,
+                        {"chain": {"chain_id": evm.CHAIN_ID, "contracts": [contract]}},
+                    )
+                },
+            )
+            self.run(folder, valid=self.count)
+            timing = timed(
+                CLI,
+                "witness",
+                self.out,
+                "--rpc",
+                node.url,
+                "--trust",
+                policy,
+                "--to",
+                folder / "w.jsonl",
+                "--json",
+            )
+        assert json.loads(timing.output)["witnessed"] == self.count
+        show(f"witness, {self.count:,} anchors", timing)
+
+
+SECTIONS = (
+    "small",
+    "main",
+    "variations",
+    "formats",
+    "evidence",
+    "forms",
+    "million_files",
+    "scale",
+    "witness",
+)
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(SECTIONS))
+    parser.add_argument(
+        "--scale", type=float, default=1.0, help="multiplies the size of every large store"
+    )
+    parser.add_argument(
+        "--dir",
+        type=Path,
+        default=Path(tempfile.gettempdir(), "receipt-audit-bench"),
+        help="keeps the stores: 35 GB",
+    )
+    parser.add_argument("--node", default="node", help="Node 25 or later")
+    parser.add_argument("--anvil", default=os.environ.get("RECEIPT_AUDIT_ANVIL", "anvil"))
+    options = parser.parse_args()
+    if unknown := set(options.sections) - set(SECTIONS):
+        parser.error(f"no such section: {', '.join(unknown)}")
+    options.dir = options.dir.resolve()
+    options.dir.mkdir(parents=True, exist_ok=True)
+    for section in options.sections or SECTIONS:
+        print(f"# {section}", flush=True)
+        getattr(Bench(options), section)()
+
+
+if __name__ == "__main__":
+    main()
