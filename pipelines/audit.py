@@ -24,8 +24,8 @@ from receipt_audit.verification import pointer_path
 Progress = Callable[[str, int, int], None]
 
 #: Below these, starting worker processes takes longer than it saves.
-_POOL_FROM_COST = 48 * MIB
-_POOL_FROM_ROWS = 200_000
+_POOL_FROM_COST = 12 * MIB
+_POOL_FROM_ROWS = 100_000
 _CLUSTER_WORKERS = 16
 
 

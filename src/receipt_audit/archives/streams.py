@@ -9,6 +9,7 @@ from receipt_audit.core import limits
 from receipt_audit.storage import files
 
 CHUNK = 256 * 1024
+_READ_AHEAD = 16 * limits.MIB
 
 
 class DamageError(Exception):
@@ -67,7 +68,11 @@ class Source(io.RawIOBase):
         super().close()
 
     def chunks(self) -> Iterator[bytes]:
+        requested = self._position + self.chunk_bytes
         while chunk := self.read(self.chunk_bytes):
+            if requested < min(self._position + _READ_AHEAD, self.size):
+                files.prefetch(self._file, requested, CHUNK * 4)
+                requested += CHUNK * 4
             yield chunk
 
     def sha256(self) -> str | None:

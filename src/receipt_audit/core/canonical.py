@@ -12,7 +12,7 @@ from receipt_audit.core.strict_json import AwkwardNumber
 
 _SORTED = orjson.OPT_SORT_KEYS
 _ASTRAL = re.compile(rb"[\xf0-\xf4]")
-_INDEX_MEMBER = re.compile(rb'"[0-9]+":')
+_INDEX_MEMBER = re.compile(rb'":(?<=[0-9]":)')  # A name that ends in a digit may be an index.
 _INDEX = re.compile(r"0|[1-9][0-9]{0,9}")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _LAST_INDEX = 2**32 - 2

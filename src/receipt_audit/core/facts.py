@@ -1,14 +1,12 @@
 """Facts: what the bytes of a record prove, before any trust is applied."""
 
-from typing import NamedTuple
-
 import msgspec
 
 from receipt_audit.core.text import Path
 from receipt_audit.schemas.findings import Findings
 
 
-class Record(NamedTuple):
+class Record(msgspec.Struct, frozen=True, gc=False):
     """One JSON value, as an archive holds it."""
 
     data: bytes

@@ -14,6 +14,8 @@ Path = tuple[str, ...]
 
 def printable(text: str) -> str:
     """Bound the text and make it encodable. Texts that differ stay different, as ids must."""
+    if len(text) <= TEXT_CHARS and text.isascii():
+        return text
     clean = text.encode(errors="backslashreplace").decode()
     if clean == text and len(text) <= TEXT_CHARS:
         return text

@@ -66,7 +66,6 @@ class Writer:
         files.write(
             runs.facts_address(self._job.scratch, digest),
             data,
-            durable=self._job.is_published,
         )
         kinds = tuple(sorted({case.kind or "" for case in self._cases}))
         self.written[digest] = FactsPart(table.num_rows, table.nbytes, kinds)

@@ -58,7 +58,7 @@ def store(job: Job, tally: Tally, path: str, data: bytes | pa.Buffer) -> None:
             and files.sha256(address) == digest
         ):
             return
-    files.write(address, data, durable=job.is_published)
+    files.write(address, data)
 
 
 def read_parquet(source: Any, schema: pa.Schema) -> pa.Table:

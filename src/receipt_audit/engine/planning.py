@@ -19,7 +19,7 @@ from receipt_audit.errors import LedgerError, StorageError
 from receipt_audit.storage import files, runs, upkeep
 
 # Costs are in bytes of plain JSON Lines that take as long to verify.
-_TASK_COST = (2 * MIB, 256 * MIB)
+_TASK_COST = (2 * MIB, 512 * MIB)
 _TASKS_PER_WORKER = 4
 _COST_TO_OPEN = 2048
 _COST_TO_OPEN_REMOTE = 256 * 1024

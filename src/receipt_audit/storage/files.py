@@ -87,6 +87,24 @@ def open_arrow(address: str) -> "pa.NativeFile":
         return pa.memory_map(address)
 
 
+def prefetch(file: BinaryIO, offset: int, size: int) -> None:
+    """Have the disk fetch a range meanwhile, where the file is local and the system can."""
+    if isinstance(file, io.FileIO) and hasattr(os, "posix_fadvise"):
+        with suppress(OSError):
+            os.posix_fadvise(file.fileno(), offset, size, os.POSIX_FADV_WILLNEED)
+
+
+def sync(address: str) -> None:
+    """Wait until a local file or folder is on the disk."""
+    if not is_remote(address):
+        with translated("write", address):
+            descriptor = os.open(address, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+
+
 def read(address: str) -> bytes:
     with open_input(address) as file, translated("read", address):
         return file.read()

@@ -5,6 +5,7 @@ import os
 import re
 import secrets
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -178,6 +179,10 @@ def publish(out: str, manifest: Manifest) -> Run:
     """
     data = msgspec.json.format(msgspec.json.encode(manifest)) + b"\n"
     address = files.join(run_folder(out, manifest.run_id), MANIFEST)
+    parts = [files.join(run_folder(out, manifest.run_id), path) for path in manifest.parts]
+    parts += [facts_address(out, digest) for digest in manifest.facts]
+    with ThreadPoolExecutor(8) as pool:  # A power cut must not leave a manifest without its parts.
+        list(pool.map(files.sync, [*parts, *set(map(os.path.dirname, parts))]))
     _refuse_rivals(out, manifest)
     try:
         files.write(address, data, durable=True)

@@ -6,7 +6,7 @@ from typing import Any
 
 from receipt_audit.core import canonical, instants, strict_json
 from receipt_audit.core.facts import Case, Fact
-from receipt_audit.core.profiles.oati_schema import EXTENSION_OF, violations
+from receipt_audit.core.profiles.oati_schema import EXTENSION_OF, instant, violations
 from receipt_audit.core.profiles.profile import Profile, Review, broken
 from receipt_audit.core.signatures import decode_base64
 from receipt_audit.core.strict_json import Json
@@ -50,8 +50,12 @@ def _examine_receipt(receipt: Json, _: Policy) -> Fact:
     if fact.body is None:
         return fact
     proof = receipt["proof"]
-    audience = "\n".join(sorted(_audiences(proof["audience"])))
-    fact.single_use = printable(f"{proof['verification_method']}\n{proof['nonce']}\n{audience}")
+    audience = (
+        proof["audience"]
+        if type(proof["audience"]) is str
+        else "\n".join(sorted(proof["audience"]))
+    )
+    fact.single_use = label(f"{proof['verification_method']}\n{proof['nonce']}\n{audience}")
     extensions = receipt.get("extensions", {})
     if type(commerce := extensions.get("commerce")) is dict:
         fact.tool = label(commerce.get("service_id"))
@@ -82,15 +86,13 @@ def _examine(kind: str, document: Json) -> Fact:
             Case(kind, (Code.VERSION_UNSUPPORTED(detail, field="/oati_version"),)), identifier
         )
     proof = document.get("proof")
-    content = document
+    content, signature_text = document, None
     if type(proof) is dict:
-        content = {
-            **document,
-            "proof": {name: proof[name] for name in proof if name != "signature"},
-        }
+        content = document | {"proof": proof.copy()}
+        signature_text = content["proof"].pop("signature", None)
     try:
         payload = canonical.jcs(content)
-        canonical.jcs(dig(document, ("proof", "signature")))
+        canonical.jcs(signature_text)
     except canonical.NoCanonicalFormError as error:
         return Fact(Case(kind, (Code.CANONICAL_IMPOSSIBLE(str(error)),)), identifier)
     # The payload identifies the content, never the signature: anyone can flip an ES256 S.
@@ -100,7 +102,7 @@ def _examine(kind: str, document: Json) -> Fact:
         return Fact(Case(kind, (code(field="/proof", rule="OATI 1.0"),)), identifier, digest)
 
     findings, in_proof = _layout(kind, document)
-    created = None if in_proof else instants.parse(proof["created"])
+    created = None if in_proof else instant(proof["created"])
     if created is None:
         return Fact(Case(kind, tuple(findings)), identifier, digest)
     if (flaw := _proof_flaw(proof, created)) is not None:
@@ -152,7 +154,7 @@ def _proof_flaw(proof: Json, created: int) -> Finding | None:
         return Code.PROOF_MALFORMED(
             "The cryptosuite is not the algorithm's.", field="/proof/cryptosuite"
         )
-    if (instants.parse(proof["expires"]) or 0) <= created:
+    if (instant(proof["expires"]) or 0) <= created:
         return Code.PROOF_MALFORMED(
             "The proof expires before it is created.", field="/proof/expires"
         )
@@ -177,7 +179,7 @@ def _profile_layout(kind: str, document: Json) -> list[Finding]:
 
 
 def _time_gap(document: Json, created: int) -> list[Finding]:
-    occurred = instants.parse(document.get("occurred_at"))
+    occurred = instant(document.get("occurred_at"))
     noted = occurred is not None and abs(occurred - created) > _NOTED_GAP
     return [Code.TIME_GAP_NOTED(field="/occurred_at")] if noted else []
 

@@ -1,7 +1,7 @@
 """The layouts of OATI 1.0 documents and of the Commerce and RWA profiles 0.1, as JSON Schema."""
 
 import json
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import jsonschema_rs
@@ -16,6 +16,9 @@ EXTENSION_OF = {
 }
 DECIMAL_PATTERN = r"(0|[1-9][0-9]*)(\.[0-9]+)?"
 _MOST_VIOLATIONS = 10
+
+#: The schema reads each time of a document, and the checks after it read them again.
+instant = lru_cache(maxsize=8)(instants.parse)
 
 
 def _closed(required: Json, optional: Json | None = None) -> Json:
@@ -32,7 +35,7 @@ def _each(names: str, schema: Json) -> Json:
 
 
 def _text(least: int = 0, **more: Any) -> Json:
-    return {"type": "string", "minLength": least, **more}
+    return {"type": "string", **more} | ({"minLength": least} if least else {})
 
 
 def _id(kind: str) -> Json:
@@ -162,7 +165,7 @@ class Violation(NamedTuple):
 
 @cache
 def _validator(name: str) -> jsonschema_rs.Draft202012Validator:
-    formats = {"date-time": lambda text: instants.parse(text) is not None}
+    formats = {"date-time": lambda text: instant(text) is not None}
     return jsonschema_rs.Draft202012Validator(
         _SCHEMAS[name], formats=formats, validate_formats=True
     )

@@ -22,6 +22,8 @@ _ENVELOPE = frozenset(("payload", "payload_json", "payload_sha256", "signature",
 _SIGNING = ("alg", "key_id", "public_key_url")
 _RESERVED = frozenset(("__proto__", "constructor", "prototype"))
 _RESPONSE = ("engine_response", "engine_response_included", "engine_response_digest")
+_SURELY_SMALL = limits.SCORECOMPUTE_BYTES // 5
+_NOT_OPENERS = bytes(set(range(256)) - set(b"[{"))
 _STEP = {number: f"ScoreCompute v1 step {number}" for number in range(1, 10)}
 
 _LAID_OUT = Code.SCHEMA_VALID(rule="ScoreCompute v1 steps 1, 2 and 5")
@@ -52,7 +54,7 @@ def _examine(receipt: Json, _: Policy) -> Fact:
     signature = signature if type(signature) is dict else {}
     signed_at = instants.parse(payload.get("signed_at"))
     findings += [
-        *_past_limits(receipt, payload, text),
+        *_past_limits(receipt, signature, payload, text),
         *_layout(receipt, payload, signature, signed_at),
     ] or [_LAID_OUT]
     if not _ENVELOPE.issuperset(receipt):
@@ -117,17 +119,17 @@ def _read_payload(receipt: Json) -> tuple[bytes, Json, list[Finding]]:
     return text, payload, [_COPY_DIFFERS if "payload" in receipt else _CANONICAL]
 
 
-def _past_limits(receipt: Json, payload: Json, text: bytes) -> Iterator[Finding]:
+def _past_limits(receipt: Json, signature: Json, payload: Json, text: bytes) -> Iterator[Finding]:
     """Step 1, measured on the compact form, and the limits of the canonical form."""
-    try:
-        size = len(canonical.jcs(receipt))
-    except canonical.NoCanonicalFormError:
-        size = len(canonical.scorecompute(receipt))
-    if size > limits.SCORECOMPUTE_BYTES:
+    # A receipt that passes the other steps with no further members is at most four times its text.
+    plain = _ENVELOPE.issuperset(receipt) and len(signature) <= len(_SIGNING) + 1
+    if (not plain or len(text) > _SURELY_SMALL) and len(
+        canonical.scorecompute(receipt)
+    ) > limits.SCORECOMPUTE_BYTES:
         yield Code.LIMIT_EXCEEDED("The receipt is larger than 64 KiB.", rule=_STEP[1])
     elif (
         len(text) > limits.SCORECOMPUTE_NODES
-        or text.count(b"{") + text.count(b"[") > limits.SCORECOMPUTE_DEPTH
+        or len(text.translate(None, _NOT_OPENERS)) > limits.SCORECOMPUTE_DEPTH
         or b"proto" in text
         or b"constructor" in text
     ):
@@ -198,11 +200,16 @@ def _stated_limits(value: Any) -> tuple[str, ...]:
     """Step 9: limits are never dropped or shortened, whatever their shape."""
     items = value if type(value) is list else [] if value is None else [value]
     return tuple(
-        item.encode(errors="backslashreplace").decode()
-        if type(item) is str
-        else canonical.scorecompute(item).decode()
-        for item in items
+        [item if type(item) is str and item.isascii() else _as_text(item) for item in items]
     )
+
+
+def _as_text(item: Any) -> str:
+    return (
+        item.encode(errors="backslashreplace")
+        if type(item) is str
+        else canonical.scorecompute(item)
+    ).decode()
 
 
 def _native_verdict(findings: Findings, key: Key | None, claimed: int | None) -> str | None:
