@@ -323,11 +323,11 @@ class Bench:
             faster_than_peer=peer.seconds / ours.seconds,
         )
         sizes = {
-            "oati-ed25519": 400_000,
-            "oati-es256": 400_000,
+            "oati-ed25519": 300_000,
+            "oati-es256": 300_000,
             "mixed": 200_000,
             "attestation": 20_000,
-            "acr-1000": 3000,
+            "acr-1000": 2000,
         }
         for kind, size in sizes.items():
             folder = self.store(kind, size)
