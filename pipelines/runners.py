@@ -10,7 +10,7 @@ from typing import Any
 
 import apache_beam as beam
 import grpc
-from apache_beam.options.pipeline_options import PipelineOptions, StandardOptions
+from apache_beam.options.pipeline_options import DirectOptions, PipelineOptions, StandardOptions
 from apache_beam.runners.portability.fn_api_runner import worker_handlers
 from apache_beam.runners.portability.fn_api_runner.fn_runner import FnApiRunner
 from apache_beam.transforms.environments import EmbeddedPythonEnvironment, Environment
@@ -53,7 +53,9 @@ def execute(
             # By name, since Beam's default runner would download a binary.
             run(FnApiRunner(default_environment=EmbeddedPythonEnvironment()))
         else:
-            options = PipelineOptions([*beam_options, f"--direct_num_workers={pool.size}"])
+            direct = options.view_as(DirectOptions)
+            # Any of Beam's own modes would replace our workers, or warn that it has only one.
+            direct.direct_num_workers, direct.direct_running_mode = pool.size, _POOL_URN
             _on_pool(pool, run)
 
 

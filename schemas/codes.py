@@ -204,6 +204,18 @@ class Code(Enum):
         return Finding(claim, name, meaning.result, self.name, detail, field, rule or default_rule)
 
 
+#: Summaries pass over these: that a claim is unknown already says as much.
+ROUTINE = frozenset(
+    code.name
+    for code in (
+        Code.EVIDENCE_MISSING,
+        Code.NOTHING_TO_COMPARE,
+        Code.INTEGRITY_NOT_VALID,
+        Code.DENIAL_CONSISTENT,
+    )
+)
+
+
 def alerts(finding: Finding) -> bool:
     """Tell whether a finding is an exception: a failure, or an unknown that is not mere absence."""
     return finding.result != "pass" and not Code[finding.code].value.quiet

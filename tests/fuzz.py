@@ -21,6 +21,7 @@ with atheris.instrument_imports(include=["receipt_audit"]):
     from receipt_audit.verification import read_records
 
 import test_archives
+
 from support import DEMO, ROOT
 
 FOLDER = Path(tempfile.mkdtemp(prefix="receipt-audit-fuzz-"))
@@ -28,12 +29,18 @@ TRUST = receipt_audit.load_trust(DEMO / "policy.toml")
 RECORDS = [record.data for record in read_records([str(DEMO / "archive")])]
 GENUINE = {report.signed_sha256 for data in RECORDS for report in receipt_audit.verify(data, TRUST)}
 KEYS = [path.read_bytes() for path in DEMO.glob("*.json")]
-ARCHIVES = {**test_archives.FORMS, **{name: data for name, (data, _) in test_archives.EXPORTS.items()}}
+ARCHIVES = {
+    **test_archives.FORMS,
+    **{name: data for name, (data, _) in test_archives.EXPORTS.items()},
+}
 NAMES = list(ARCHIVES)
 
 
 def records(data):
-    assert all(report.integrity != "valid" or report.signed_sha256 in GENUINE for report in receipt_audit.verify(data, TRUST))
+    assert all(
+        report.integrity != "valid" or report.signed_sha256 in GENUINE
+        for report in receipt_audit.verify(data, TRUST)
+    )
 
 
 def archives(data):
@@ -61,14 +68,25 @@ def main():
     full = (ROOT / "configs" / "full.toml").read_bytes().replace(b"../fixtures/demo", bytes(DEMO))
     target, seeds = {
         "records": (records, RECORDS),
-        "archives": (archives, [bytes([number]) + data for number, data in enumerate(ARCHIVES.values())]),
-        "canonical": (canonical_forms, [b'{"10":1e-6,"9":[1.0,1e21,-0,9007199254740993],"\\ud83d\\ude00":"\\u007f","\\ufb33":"\\ud800"}', b'{"a":1.5e-7,"\xef\xac\xb3":1,"\xf0\x9f\x98\x80":2}']),
+        "archives": (
+            archives,
+            [bytes([number]) + data for number, data in enumerate(ARCHIVES.values())],
+        ),
+        "canonical": (
+            canonical_forms,
+            [
+                b'{"10":1e-6,"9":[1.0,1e21,-0,9007199254740993],"\\ud83d\\ude00":"\\u007f","\\ufb33":"\\ud800"}',
+                b'{"a":1.5e-7,"\xef\xac\xb3":1,"\xf0\x9f\x98\x80":2}',
+            ],
+        ),
         "policy": (policy, [full, *KEYS]),
     }[sys.argv[1]]
     (FOLDER / "corpus").mkdir()
     for number, seed in enumerate(seeds):
         (FOLDER / "corpus" / str(number)).write_bytes(seed)
-    atheris.Setup([sys.argv[0], str(FOLDER / "corpus"), f"-artifact_prefix={FOLDER}/", *sys.argv[2:]], target)
+    atheris.Setup(
+        [sys.argv[0], str(FOLDER / "corpus"), f"-artifact_prefix={FOLDER}/", *sys.argv[2:]], target
+    )
     atheris.Fuzz()
 
 

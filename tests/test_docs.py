@@ -11,13 +11,16 @@ import pytest
 
 from receipt_audit import load_trust
 from receipt_audit.schemas.tables import TABLES
+
 from support import CLI, DEMO, ROOT, cli
 
 DOCS = ROOT / "docs"
 
 
 def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", (DOCS / page).read_text(), re.DOTALL | re.MULTILINE)
+    return re.findall(
+        rf"^```{language}\n(.*?)^```", (DOCS / page).read_text(), re.DOTALL | re.MULTILINE
+    )
 
 
 @pytest.fixture
@@ -54,28 +57,60 @@ def test_the_schedulers_alert_once(checkout):
 
 
 def test_the_python_page(checkout):
-    done = subprocess.run([sys.executable, "-c", "\n".join(blocks("python.md", "python"))], capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-c", "\n".join(blocks("python.md", "python"))],
+        capture_output=True,
+        text=True,
+    )
     assert (done.returncode, "gsr-008 SIGNATURE_INVALID" in done.stdout) == (0, True), done.stderr
 
 
 def test_the_ten_queries(demo):
-    rows = [len(cli("query", demo, sql, "--json", expect=0).stdout.splitlines()) for sql in blocks("queries.md", "sql")]
-    assert [bool(count) for count in rows] == [True] * 8 + [False] * 2  # The demo has no such ACR, and no loss.
+    rows = [
+        len(cli("query", demo, sql, "--json", expect=0).stdout.splitlines())
+        for sql in blocks("queries.md", "sql")
+    ]
+    assert [bool(count) for count in rows] == [True] * 8 + [
+        False
+    ] * 2  # The demo has no such ACR, and no loss.
 
 
 def test_the_example_policies_and_suite(checkout, demo):
     assert len(load_trust("configs/minimal.toml").policy.keys) == 2
-    assert '"valid": 41' in cli("run", DEMO / "archive", "--trust", "configs/full.toml", "--out", "o", "--json", expect=3).stdout
+    assert (
+        '"valid": 41'
+        in cli(
+            "run",
+            DEMO / "archive",
+            "--trust",
+            "configs/full.toml",
+            "--out",
+            "o",
+            "--json",
+            expect=3,
+        ).stdout
+    )
     Path("suite.json").write_text(blocks("reports.md", "json")[0])
-    assert "fail  settlement: No settlement failed" in cli("check", demo, "--suite", "suite.json", expect=3).stdout
+    assert (
+        "fail  settlement: No settlement failed"
+        in cli("check", demo, "--suite", "suite.json", expect=3).stdout
+    )
 
 
 def test_the_reference_pages_are_whole():
     assert (DOCS / "codes.md").read_text() == runpy.run_path(DOCS / "make_codes.py")["page"]()
     page = (DOCS / "tables.md").read_text()
-    assert not [name for schema in TABLES.values() for name in schema.names if f"`{name}`" not in page]
+    assert not [
+        name for schema in TABLES.values() for name in schema.names if f"`{name}`" not in page
+    ]
     for path in (ROOT / "README.md", *DOCS.glob("*.md")):
         for target, anchor in re.findall(r"\]\(([^)#]+)#?([^)]*)\)", path.read_text()):
             assert (path.parent / target).exists(), (path, target)
-            headings = re.findall(r"^#+ (.*)", (path.parent / target).read_text(), re.MULTILINE) if anchor else [""]
-            assert anchor in [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings], (path, anchor)
+            headings = (
+                re.findall(r"^#+ (.*)", (path.parent / target).read_text(), re.MULTILINE)
+                if anchor
+                else [""]
+            )
+            assert anchor in [
+                re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings
+            ], (path, anchor)

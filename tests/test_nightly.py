@@ -291,7 +291,7 @@ def test_two_runs_cannot_both_publish_over_one_predecessor(store, monkeypatch):
     with runs.locked(str(store.out)):
         refused(*store.command(), saying="another receipt-audit", status=1)
     # Where there is no lock, as on an object store, a rival publishes while this run works.
-    monkeypatch.setattr(runs.fcntl, "flock", lambda *_: None)
+    monkeypatch.setattr(runs.files, "lock", lambda *_: None)
     publish = runs.publish
     monkeypatch.setattr(
         runs, "publish", lambda *arguments: (store.cli_run(expect=0), publish(*arguments))
@@ -310,10 +310,8 @@ def test_a_run_killed_between_its_manifest_and_latest_still_counts(store):
 
 
 def test_a_backfill_reads_only_what_a_new_key_can_decide(store):
-    old, new = (
-        store.put("old.jsonl", A, B),
-        store.put("new.jsonl", NEXT.gsr("n"), NEXT.attest({"a": 1})),
-    )
+    old = store.put("old.jsonl", A, B)
+    new = store.put("new.jsonl", NEXT.gsr("n"), NEXT.attest({"a": 1}))
     assert store.run().unknown == 2
     seen = store.column("first_seen_at")["a"]
     old.unlink()

@@ -26,13 +26,11 @@ class World:
     def __init__(self, store, seed):
         self.store, self.random = store, random.Random(seed)
         self.files = {"0.jsonl": [KEYS[0].gsr("stays"), GATEWAY.mandate(limits={"max_calls": 2})]}
-        self.trusted, self.history, self.witnesses, self.awaited, self.serial = (
-            [KEYS[0]],
-            {},
-            [],
-            [],
-            0,
-        )
+        self.trusted = [KEYS[0]]
+        self.history = {}
+        self.witnesses = []
+        self.awaited = []
+        self.serial = 0
 
     def pick(self):
         places = [
@@ -48,11 +46,9 @@ class World:
 
     def add(self):
         self.serial += 1
-        name, key, at = (
-            f"r{self.serial}",
-            self.random.choice(KEYS),
-            f"2026-08-{self.random.randint(1, 28):02}T00:00:00Z",
-        )
+        name = f"r{self.serial}"
+        key = self.random.choice(KEYS)
+        at = f"2026-08-{self.random.randint(1, 28):02}T00:00:00Z"
         steps = make.leaves(name, [f"r{self.serial - 1}"])
         record, evidence = self.random.choice(
             [

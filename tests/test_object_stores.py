@@ -19,11 +19,9 @@ from support import CALCULATOR, KEY, cli, service
 
 class Bucket:
     def __init__(self, scheme, system, environment):
-        self.name, self.system, self.environment = (
-            f"test-{uuid.uuid4().hex}",
-            system,
-            os.environ | environment,
-        )
+        self.name = f"test-{uuid.uuid4().hex}"
+        self.system = system
+        self.environment = os.environ | environment
         self.url = f"{scheme}://{self.name}"
 
     def put(self, name, data):

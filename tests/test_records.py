@@ -142,10 +142,8 @@ def test_scorecompute_is_measured_on_its_compact_form_and_counts_nodes(store):
 
 def test_scorecompute_shows_its_verdict_only_when_valid_and_its_limits_always(store):
     receipt = CALCULATOR.receipt("s")
-    valid, invalid = (
-        store.verify(receipt),
-        store.verify(edited(receipt, "/payload_sha256", "0" * 64)),
-    )
+    valid = store.verify(receipt)
+    invalid = store.verify(edited(receipt, "/payload_sha256", "0" * 64))
     assert (valid.verdict, valid.validation_scope) == ("compatible", '{"tolerance":1e-9}')
     assert (invalid.verdict, invalid.validation_scope) == (None, None)
     assert valid.limits == invalid.limits == tuple(receipt["payload"]["limits"])
@@ -199,10 +197,8 @@ def test_both_es256_signatures_of_one_content_are_valid_and_are_one_receipt(stor
     key = Oati("p", "ES256")
     receipt = key.receipt("r")
     header, _, encoded = receipt["proof"]["signature"].partition("..")
-    signature, order = (
-        signatures.decode_base64(encoded),
-        0xFFFFFFFF00000000FFFFFFFFFFFFFFFFBCE6FAADA7179E84F3B9CAC2FC632551,
-    )
+    signature = signatures.decode_base64(encoded)
+    order = 0xFFFFFFFF00000000FFFFFFFFFFFFFFFFBCE6FAADA7179E84F3B9CAC2FC632551
     flipped = signature[:32] + (order - int.from_bytes(signature[32:])).to_bytes(32)
     store.trusting(bundle=key.bundle())
     reports = [

@@ -104,7 +104,57 @@ def test_a_resealed_package_is_caught_by_its_results(demo):
     bad.verdicts["anchor"] = "pass"
     first, second = reperform(package.pack(index, content)).receipts
     assert "integrity was valid, and is invalid here" in first.differences
-    assert second.differences == ["the stated anchor does not follow from the stated findings"]
+    assert "the stated anchor does not follow from the stated findings" in second.differences
+
+
+def relabelled(index):
+    """Pass off a failed binding as another claim's, and lend the claim a pass."""
+    (receipt,) = index.receipts
+    next(f for f in receipt.findings if f["result"] == "fail")["claim"] = "x"
+    receipt.findings.append(receipt.findings[0] | {"claim": "binding"})
+    receipt.verdicts["binding"] = "pass"
+
+
+def hushed(index):
+    for receipt in index.receipts:
+        receipt.findings = [finding for finding in receipt.findings if finding["claim"] != "store"]
+
+
+def thinned(index):
+    del index.receipts[0]
+    index.selection["size"] -= 1
+
+
+@pytest.mark.parametrize(
+    ("ids", "doctor"),
+    [
+        (["gsr-011"], relabelled),
+        (["gsr-022", "gsr-paid-twice"], hushed),
+        (["gsr-008", "gsr-009"], thinned),
+    ],
+)
+def test_an_exporter_cannot_doctor_the_findings(demo, ids, doctor):
+    index, content, _ = package.unpack(packed(demo, *ids))
+    assert reperform(package.pack(index, content)).agrees
+    doctor(index)
+    assert not reperform(package.pack(index, content)).agrees
+
+
+def test_what_travels_with_a_forgery_stays_out_and_copies_are_drawn_once(store):
+    steps = make.leaves("a", "xyz")
+    genuine = KEY.acr("a", steps)
+    store.put(
+        "a.jsonl",
+        genuine,
+        genuine,
+        steps,
+        {"receipt": edited(genuine, "/cost", 0), "merkleLeaves": make.leaves("a", "pqr")},
+    )
+    store.run()
+    result = reperform(
+        packed(store.out, query="FROM receipts WHERE integrity = 'valid'", sample=2, seed="s")
+    )
+    assert (result.agrees, len(result.receipts), len(result.index.records)) == (True, 1, 2)
 
 
 def test_it_prints_the_fingerprints_or_takes_the_auditors_own_trust(store, demo, tmp_path):

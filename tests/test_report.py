@@ -95,6 +95,16 @@ def test_a_suite_that_cannot_be_run_never_passes(demo, tmp_path, expectations, s
         gate(demo, suite(tmp_path, *expectations))
 
 
+def test_an_expectation_that_met_no_row_says_so(demo, tmp_path):
+    (tmp_path / "typo.json").write_text(GATE.read_text().replace('"acr"', '"ACR"'))
+    assert [outcome.tested for outcome in gate(demo, tmp_path / "typo.json")[-4:]] == [
+        True,
+        True,
+        False,
+        True,
+    ]
+
+
 def replaced(table, column, value):
     return table.set_column(
         table.column_names.index(column), column, pa.array([value] * len(table))
@@ -246,6 +256,7 @@ def test_nights_with_no_run():
     gaps = _gaps(
         {date(2026, 7, 1), date(2026, 8, 2), date(2026, 8, 3), date(2026, 8, 7), date(2026, 8, 8)},
         period,
+        date(2027, 1, 1),
     )
     assert [(gap["from"].day, gap["to"].day, gap["nights"]) for gap in gaps] == [
         (1, 1, 1),
@@ -266,6 +277,16 @@ def test_query(demo, tmp_path):
         == '{"integrity": "unknown", "n": 1}'
     )
     assert cli("query", demo, sql).stdout.split()[-2:] == ["valid", "41"]
+    assert list(
+        json.loads(
+            cli(
+                "query",
+                demo,
+                "SELECT 1 a, 2 a, histogram(signed_at::DATE) h FROM receipts",
+                "--json",
+            ).stdout
+        )
+    ) == ["a", "a_2", "h"]
     refused("query", demo, "SELECT nothing FROM receipts", saying="nothing")
     refused("query", demo, f"COPY receipts TO '{tmp_path}/x.csv'", saying="one SELECT")
     refused("query", demo, "FROM 'http://127.0.0.1:1/x.parquet'", saying="httpfs")

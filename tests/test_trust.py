@@ -10,11 +10,9 @@ import issuer as make
 from issuer import Oati, Stratalize, edited
 from support import CALCULATOR, GATEWAY, KEY, cli, codes
 
-BEFORE, AT, AFTER = (
-    "2026-08-31T23:59:59.999Z",
-    "2026-09-01T00:00:00.000Z",
-    "2026-09-01T00:00:00.001Z",
-)
+BEFORE = "2026-08-31T23:59:59.999Z"
+AT = "2026-09-01T00:00:00.000Z"
+AFTER = "2026-09-01T00:00:00.001Z"
 
 
 @pytest.mark.parametrize(
@@ -269,10 +267,8 @@ def test_keys_diff_flags_what_could_rewrite_the_past(store, tmp_path):
 
 
 def test_a_later_compromise_does_not_lift_an_earlier_revocation(store):
-    receipt, history = (
-        GATEWAY.receipt("r"),
-        [{"key_id": GATEWAY.id, "compromised_at": "2026-12-01T00:00:00Z"}],
-    )
+    receipt = GATEWAY.receipt("r")
+    history = [{"key_id": GATEWAY.id, "compromised_at": "2026-12-01T00:00:00Z"}]
     witness = {
         "witness": "anchor",
         "digest": store.verify(receipt).signed_sha256,

@@ -179,10 +179,8 @@ def test_oati_profile_rules(receipt, mandate, fault):
     receipt, mandate = load(OATI / receipt), load(OATI / mandate)
     findings = list(oati_terms.profile_terms(mandate, receipt["extensions"]))
     if "rwa" in receipt["extensions"]:
-        claim, time = (
-            load(OATI / "../examples/rwa/asset-state-claim.json"),
-            instants.parse(receipt["occurred_at"]),
-        )
+        claim = load(OATI / "../examples/rwa/asset-state-claim.json")
+        time = instants.parse(receipt["occurred_at"])
         findings += oati_terms.reserve(
             mandate["extensions"]["rwa"], receipt["extensions"]["rwa"], claim, time
         )

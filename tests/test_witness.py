@@ -283,7 +283,8 @@ def test_broken_replies_give_no_witness_and_never_show_the_key(store, stand_in, 
         assert "the node" in done.stderr
         assert SECRET not in done.stdout + done.stderr
         assert not store.file.exists()
-    assert SECRET not in cli(*command(store, "http://127.0.0.1:1"), stand_in.url, expect=2).stderr
+    for misplaced in ((stand_in.url,), ("--to", stand_in.url)):
+        assert SECRET not in cli(*command(store, stand_in.url), *misplaced, expect=2).stderr
 
 
 def test_it_refuses_before_asking_anything_of_the_wrong_node(store, stand_in, node):

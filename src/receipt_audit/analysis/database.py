@@ -78,8 +78,12 @@ def connect(run: Run, *, users_sql: bool = False) -> Iterator[Database]:
         except duckdb.Error as error:
             if users_sql:
                 raise UsageError(_first_line(error)) from None
-            if isinstance(error, duckdb.IOException):
-                raise StorageError(_first_line(error)) from None
+            if isinstance(error, duckdb.IOException | duckdb.InvalidInputException):
+                raise StorageError(f"cannot read run {run.id}: {_first_line(error)}") from None
+            raise
+        except RuntimeError as error:
+            if str(error) == "Query interrupted":  # How DuckDB passes on Ctrl-C.
+                raise KeyboardInterrupt from None
             raise
         finally:
             connection.close()

@@ -14,7 +14,7 @@ import msgspec
 from receipt_audit.analysis import consistency
 from receipt_audit.analysis.database import Database
 from receipt_audit.core.trust.policy import blaming, decode
-from receipt_audit.errors import StorageError, UsageError
+from receipt_audit.errors import UsageError
 from receipt_audit.storage import files
 
 BATCH_ROWS = 500_000
@@ -49,10 +49,15 @@ class Outcome:
     observed: Any = None
 
     @property
+    def tested(self) -> bool:
+        """False where no row met its condition, or all were null, which may be a slip in the suite."""
+        return bool(self.rows) or self.observed is not None or not self.passed
+
+    @property
     def measured(self) -> str:
-        if self.unexpected is not None:
+        if self.rows:
             return f"{self.unexpected:,} of {self.rows:,} rows break it"
-        return "no rows to test" if self.observed is None else f"observed: {self.observed}"
+        return f"observed: {self.observed}" if self.tested else "no rows to test"
 
 
 @dataclass
@@ -90,10 +95,8 @@ def run_gate(
 
 
 def _read(address: str) -> bytes:
-    try:
+    with files.given(address):
         return files.read(files.absolute(address))
-    except StorageError as error:
-        raise UsageError(str(error)) from None
 
 
 def _checks(database: Database, name: str, data: bytes) -> Iterator[_Check]:

@@ -100,7 +100,7 @@ class _Collector:
             Block | None, node.ask([("eth_getBlockByNumber", ["finalized", False])])[0], "a block"
         )
         self.finalized = -1 if final is None else int(final.number, 16)
-        self.blocks: dict[int, Block] = {} if final is None else {self.finalized: final}
+        self.blocks: dict[int, Block | None] = {} if final is None else {self.finalized: final}
 
     def chains_for(self, claim: Row) -> list[Chain]:
         """A proof names no issuer, and neither does a receipt under an unknown key."""
@@ -121,17 +121,18 @@ class _Collector:
         calls: list[Any] = [("eth_getBlockByNumber", [hex(number), False]) for number in numbers]
         replies = self.node.ask(calls + [("eth_getTransactionByHash", [name]) for name in final])
         for number, reply in zip(numbers, replies, strict=False):
-            self.blocks[number] = _as(Block, reply, "a finalized block")
+            self.blocks[number] = _as(Block | None, reply, "a block")
         for (name, (receipt, number)), reply in zip(
             final.items(), replies[len(numbers) :], strict=True
         ):
-            transaction, block = (
-                _as(Transaction, reply, "a finalized transaction"),
-                self.blocks[number],
-            )
-            if {transaction.hash.lower(), receipt.transaction_hash.lower()} != {name} or int(
-                block.number, 16
-            ) != number:
+            transaction = _as(Transaction | None, reply, "a transaction")
+            if transaction is None or (block := self.blocks[number]) is None:
+                self.counts["absent"] += len(
+                    batch[name]
+                )  # The node has pruned all but the receipt.
+                continue
+            answered_for = {transaction.hash.lower(), receipt.transaction_hash.lower()}
+            if answered_for != {name} or int(block.number, 16) != number:
                 raise NodeError(
                     "the node answered for another transaction or block than it was asked for"
                 )
@@ -153,10 +154,8 @@ class _Collector:
     def _witness(
         self, claim: Row, examined: list[Examined], transaction: Transaction, block: Block
     ) -> Row:
-        digest, block_time = (
-            claim["digest"],
-            instants.show(int(block.timestamp, 16) * instants.SECOND),
-        )
+        digest = claim["digest"]
+        block_time = instants.show(int(block.timestamp, 16) * instants.SECOND)
         if (holding := next((e for e in examined if e.refutes(digest) is None), None)) is not None:
             contract, place = holding.words[digest]
             verdict = {

@@ -116,10 +116,16 @@ class Node:
                 results[reply.id] = None
                 continue
             reason = f"answered error {reply.error.code} ({self._redacted(reply.error.message)})"
-            if len(calls) > 1 and (reply.id not in calls or reply.error.code == -32600):
+            limited = reply.error.code in _RATE_LIMITED and retry_after is not None
+            if (
+                len(calls) > 1
+                and not limited
+                and (reply.id not in calls or reply.error.code == -32600)
+            ):
                 return self._smaller_batches(len(calls))
             if reply.error.code not in (*_RATE_LIMITED, -32603):
-                raise NodeError(f"the node {reason} to {calls.get(reply.id, ('a call',))[0]}")  # type: ignore[arg-type]
+                methods = " or ".join(sorted({method for method, _ in calls.values()}))
+                raise NodeError(f"the node {reason} to {methods}")
         return (None, None) if results.keys() >= calls.keys() else (reason, _seconds(retry_after))
 
     def _post(self, payload: Any) -> tuple[int, str | None, bytes]:

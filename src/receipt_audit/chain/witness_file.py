@@ -1,6 +1,5 @@
 """Add to a witness file without ever leaving it torn."""
 
-import fcntl
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -8,8 +7,8 @@ from typing import Any, BinaryIO
 
 import msgspec
 
-from receipt_audit.archives.reader import splits_by_bytes
-from receipt_audit.errors import AuditError, UsageError
+from receipt_audit.archives.reader import splits_by_bytes, suffixes
+from receipt_audit.errors import UsageError
 from receipt_audit.schemas.policy import Witness
 from receipt_audit.storage import files
 from receipt_audit.storage.trust_files import read_witness_file
@@ -60,15 +59,14 @@ class Journal:
 def adding_to(address: str) -> Iterator[Journal]:
     if files.is_remote(address):
         raise UsageError("--to takes a local file; copy it to the object store afterwards")
+    if suffixes(address) - {"json", "jsonl", "ndjson"}:
+        raise UsageError("--to is written as plain JSON Lines; give it a name that ends in .jsonl")
     address = os.path.realpath(address)
     name = f"{address}.journal"
     with files.translated("write", name):
         file = open(name, "a+b")  # noqa: SIM115
     with file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise AuditError(f"another receipt-audit is adding to {address}") from None
+        files.lock(file.fileno(), address)
         journal = Journal(address, file)
         journal.commit()
         try:

@@ -65,6 +65,8 @@ def command(
         click.echo(f"{coloured('pass')}  The chain holds: {chain}")
         for outcome in outcomes:
             text = f"{outcome.suite}: {outcome.description} ({outcome.measured})"
-            click.echo(f"{coloured('pass' if outcome.passed else 'fail')}  {visible(text)}")
+            click.echo(
+                f"{coloured('none' if not outcome.tested else 'pass' if outcome.passed else 'fail')}  {visible(text)}"
+            )
         say(f"Head: {head.sha256} (run {head.id})")
     return 0 if passed else 3

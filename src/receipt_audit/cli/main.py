@@ -60,12 +60,13 @@ def _status() -> int:
         error.show()
         return error.exit_code
     except click.ClickException as error:
-        # A misplaced RPC address would be echoed, with its API key.
-        message, status = re.sub(r"https?://[^\s)']+", "<address>", error.format_message()), 2
+        message, status = error.format_message(), 2
     except AuditError as error:
         message, status = str(error), error.exit_code
     except (click.Abort, KeyboardInterrupt):
-        message, status = "interrupted; nothing was published", 1
+        message, status = "interrupted; run the same command again to go on", 1
+    # A node's address in the wrong place would be echoed, with its API key.
+    message = re.sub(r"\b(?:https?|wss?):/+[^\s)']+", "<address>", message)
     click.echo(f"{NAME}: {visible(message)}", err=True)
     return status
 

@@ -2,7 +2,7 @@
 
 import math
 import sys
-from itertools import chain, islice
+from itertools import islice
 from typing import Any
 
 import click
@@ -40,10 +40,18 @@ def command(out: str, sql: str, run_id: str | None, form: str, as_json: bool) ->
             create_views(database)
         result = database.connection.execute(database.users_select(sql))
         names = [column[0] for column in result.description]
-        rows = chain.from_iterable(iter(lambda: result.fetchmany(4096), []))
+        names = [
+            name if name not in names[:place] else f"{name}_{place + 1}"
+            for place, name in enumerate(names)
+        ]
+        rows = (
+            list(map(_plain, row))
+            for batch in iter(lambda: result.fetchmany(4096), [])
+            for row in batch
+        )
         if as_json or form == "json":
             for row in rows:
-                print_json(dict(zip(names, map(_finite, row), strict=True)))
+                print_json(dict(zip(names, row, strict=True)))
         elif form == "csv":
             write_csv(sys.stdout, names, rows)
         else:
@@ -54,5 +62,10 @@ def command(out: str, sql: str, run_id: str | None, form: str, as_json: bool) ->
                 )
 
 
-def _finite(value: Any) -> Any:
+def _plain(value: Any) -> Any:
+    """JSON has no infinite number, and names members with text."""
+    if type(value) is dict:
+        return {str(name): _plain(item) for name, item in value.items()}
+    if type(value) is list:
+        return list(map(_plain, value))
     return None if type(value) is float and not math.isfinite(value) else value

@@ -9,7 +9,7 @@ import msgspec
 
 from receipt_audit.cli import options
 from receipt_audit.cli.terminal import heading, plural, print_json, print_table, say
-from receipt_audit.errors import StorageError, UsageError
+from receipt_audit.errors import UsageError
 from receipt_audit.reperformance.package import PACKAGE_BYTES
 from receipt_audit.reperformance.reperform import Reperformance, reperform
 from receipt_audit.storage import files
@@ -28,12 +28,10 @@ def command(package: str, trust_files: tuple[str, ...], as_json: bool) -> int:
 
     Exits 0 where every result agrees with the exporter's, invalid ones too, and 3 on any difference.
     """
-    try:
+    with files.given(package):
         if files.version(address := files.absolute(package))[0] > PACKAGE_BYTES + 64:
             raise UsageError(f"{package} is larger than 1 GiB, so it is no package")
         data = files.read(address)
-    except StorageError as error:
-        raise UsageError(str(error)) from None
     result = reperform(data, load_trust(*trust_files) if trust_files else None)
     digest = sha256(data).hexdigest()
     if as_json:

@@ -9,19 +9,12 @@ from receipt_audit.cli.terminal import heading, plural, print_json, print_table,
 from receipt_audit.core.profiles import PROFILES
 from receipt_audit.engine import parts
 from receipt_audit.engine.planning import OUT_OF_SCOPE, TRUST_FILE
-from receipt_audit.schemas.codes import Code
+from receipt_audit.schemas.codes import ROUTINE, Code
 from receipt_audit.schemas.findings import EVIDENCE_CLAIMS, SEVERITY
 from receipt_audit.schemas.tables import TEXT, layout
 from receipt_audit.storage.runs import Run
 
 _MOST_SHOWN = 8
-#: The table of claims already shows what these count.
-_ROUTINE = (
-    Code.EVIDENCE_MISSING,
-    Code.NOTHING_TO_COMPARE,
-    Code.INTEGRITY_NOT_VALID,
-    Code.DENIAL_CONSISTENT,
-)
 _JSON_FIELDS = ("run_id", "run_dir", "receipts", "valid", "invalid", "unknown", "reused")
 
 
@@ -85,7 +78,7 @@ def _print_problems(summary: Summary) -> None:
         Code.RECEIPT_REWRITTEN: summary.count("changes", "rewritten"),
         Code.ARCHIVE_DAMAGED: summary.count("archives", "damaged"),
     }
-    codes = [code for code, count in counts.items() if count and code not in _ROUTINE]
+    codes = [code for code, count in counts.items() if count and code.name not in ROUTINE]
     codes.sort(
         key=lambda code: (-SEVERITY[code.value.result], code.value.quiet, -counts[code], code.name)
     )

@@ -9,14 +9,12 @@ from receipt_audit.cli.terminal import coloured, print_json, say, warn
 from receipt_audit.core.examine import examine
 from receipt_audit.core.text import visible
 from receipt_audit.errors import UsageError
-from receipt_audit.schemas.codes import Code, alerts
+from receipt_audit.schemas.codes import ROUTINE, alerts
 from receipt_audit.schemas.findings import EVIDENCE_CLAIMS
 from receipt_audit.schemas.report import VerificationReport
 from receipt_audit.storage import files
 from receipt_audit.storage.trust_files import load_trust
 from receipt_audit.verification import pointer_path, read_records, reports
-
-_ROUTINE = (Code.EVIDENCE_MISSING.name, Code.NOTHING_TO_COMPARE.name, Code.INTEGRITY_NOT_VALID.name)
 
 
 @click.command("verify")
@@ -101,7 +99,7 @@ def _print(report: VerificationReport) -> None:
     for finding in {f.code + f.detail + (f.field or ""): f for f in report.findings}.values():
         if (
             finding.result != "pass" or finding.detail.startswith("Note")
-        ) and finding.code not in _ROUTINE:
+        ) and finding.code not in ROUTINE:
             where = f" at {finding.field}" if finding.field else ""
             lines.append(
                 f"{coloured(finding.result)} " + visible(f"{finding.code}{where}: {finding.detail}")

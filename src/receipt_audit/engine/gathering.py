@@ -91,10 +91,8 @@ def gather(job: Job, tally: Tally) -> Layout:
 
     shards = memory = 0
     for digest in sorted(placements, key=lambda digest: (-facts[digest].rows, digest)):
-        address, part = (
-            runs.facts_address(job.scratch if digest in fresh else job.out, digest),
-            facts[digest],
-        )
+        address = runs.facts_address(job.scratch if digest in fresh else job.out, digest)
+        part = facts[digest]
         for share in _shares(placements[digest], part):
             job.save(f"shards/{shards}", Shard(address, share))
             shards += 1
@@ -129,19 +127,15 @@ def _settle(job: Job, archive: Archive, pieces: list[PieceResult]) -> bool:
             raise LedgerError(
                 f"the stored facts of {archive.path} are altered or gone, and {failure}"
             )
-        archive.status, archive.detail, archive.unread = (
-            "unreadable",
-            failure,
-            archive.reading is None,
-        )
+        archive.status = "unreadable"
+        archive.detail = failure
+        archive.unread = archive.reading is None
         return False
     if digest is None:
         problem = pieces[0].problems[0]
-        archive.status, archive.detail, archive.unread = (
-            problem.status,
-            problem.detail,
-            problem.status == "unreadable",
-        )
+        archive.status = problem.status
+        archive.detail = problem.detail
+        archive.unread = problem.status == "unreadable"
         return False
     segments, lines = [], 0
     for piece in pieces:

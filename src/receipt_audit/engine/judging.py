@@ -7,7 +7,7 @@ import pyarrow.compute as pc
 
 from receipt_audit.core.facts import Case
 from receipt_audit.core.judge import Judgement, Times, instants_that_matter, judge, signature_state
-from receipt_audit.engine import columns, history, parts, witnessing
+from receipt_audit.engine import changes, columns, history, parts, witnessing
 from receipt_audit.engine.columns import LABEL, NEVER, Ints
 from receipt_audit.engine.exchange import Channel
 from receipt_audit.engine.job import Job, Layout, Tally
@@ -86,7 +86,7 @@ def judge_bucket(job: Job, shape: Layout, tally: Tally, bucket: int) -> None:
     JUDGED.send_back(job, shape, str(bucket), judged, refs)
     forged = np.array([state == "forged" for state in states], np.bool_)[case_of]
     anchoring = np.where(anchored != NEVER, 2, columns.flags(sighted["names_anchor"]))
-    history.record(
+    changes.record(
         job, shape, tally, bucket, ledger, history.Verdicts(judgements, group_of, forged, anchoring)
     )
 

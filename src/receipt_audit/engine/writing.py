@@ -134,10 +134,8 @@ def _explode(patterns: list[Findings], pattern_of: Ints) -> tuple[Any, dict[str,
 
 def _record_ids(facts: pa.Table) -> Any:
     """An id is the place of its object: the archive and member, the position, and the slot."""
-    (archive_of, archives), (member_of, members) = (
-        columns.labels(facts["archive"]),
-        columns.labels(facts["member"]),
-    )
+    (archive_of, archives) = columns.labels(facts["archive"])
+    (member_of, members) = columns.labels(facts["member"])
     origin_of = columns.combined(archive_of, member_of)
     origins = [
         sha256(

@@ -36,6 +36,9 @@ def choose(database: Database, selection: Selection) -> Row:
         relation.select(column).create("queried")
         conditions.append(f"{column} IN (FROM queried)")
     population = f"FROM receipts WHERE {' OR '.join(conditions) or 'true'}"
+    if selection.sample:  # Copies of one receipt are one chance to be drawn.
+        copies = "PARTITION BY coalesce(signed_sha256, record_sha256), integrity ORDER BY record_id"
+        population = f"FROM (SELECT record_id, signed_sha256, record_sha256 {population} QUALIFY row_number() OVER ({copies}) = 1)"
     (counted,) = database.rows(f"SELECT count(*) AS n {population}")
     size = min(counted["n"], selection.sample or counted["n"])
     if not size:
@@ -61,6 +64,6 @@ def choose(database: Database, selection: Selection) -> Row:
         )
         if used
     ]
-    return {"by": method} | (
+    return {"by": method, "size": size} | (
         {"seed": selection.seed, "population": counted["n"]} if selection.sample else {}
     )

@@ -21,7 +21,7 @@ from receipt_audit.errors import StorageError, UsageError
 from receipt_audit.reperformance import package
 from receipt_audit.reperformance.choosing import Selection, choose
 from receipt_audit.reperformance.package import Index, PackedIssuer, PackedReceipt, PackedRecord
-from receipt_audit.schemas.codes import Code
+from receipt_audit.schemas.codes import BUDGET, Code
 from receipt_audit.schemas.findings import CLAIMS
 from receipt_audit.storage import trust_snapshot, upkeep
 from receipt_audit.storage.runs import Run
@@ -29,7 +29,7 @@ from receipt_audit.storage.runs import Run
 _PLACE = "archive, record_sha256, signed_sha256, slot"
 _OWN_EVIDENCE = f"""
     SELECT {_PLACE} FROM evidence WHERE receipt_id IN (SELECT receipt_id FROM chosen WHERE profile IN ('gsr', 'acr'))
-        OR event_id IN (SELECT event_id FROM chosen) ORDER BY ALL
+        OR event_id IN (SELECT event_id FROM chosen WHERE profile IN ('gsr', 'oati')) ORDER BY ALL
 """
 _WITNESSES = """
     SELECT DISTINCT text FROM witnesses WHERE CASE WHEN witness = 'outcome'
@@ -57,6 +57,10 @@ def export(run: Run, selection: Selection) -> tuple[bytes, Index]:
         for row in database.stream(
             "SELECT * EXCLUDE (receipt_id) FROM findings WHERE record_id IN (SELECT record_id FROM chosen)"
         ):
+            if (
+                row["claim"] == "store" or row["check"] == BUDGET.name
+            ):  # Its detail tells of others.
+                row["detail"] = Code[row["code"]].value.explanation
             findings[row.pop("record_id")].append(row)
         sightings = database.rows(
             "SELECT signed_sha256, min(first_seen_at) AS time FROM evidence WHERE signed_sha256 IN (SELECT unnest($sources::TEXT[])) GROUP BY ALL",
@@ -118,10 +122,14 @@ class _Shelf:
         self.records |= {
             _file(row["record_sha256"]): found[row["record_sha256"]] for row in receipts
         }
+        chosen = {row["signed_sha256"] for row in receipts}
         for row in evidence:
             record = found[row["record_sha256"]]
             facts = examine([record], self.policy)
             fact = facts[row["slot"]]
+            carrier = json.loads(fact.body or b"{}").get("carrier")
+            if carrier is not None and carrier not in chosen:
+                continue  # It travels with other content under the same id, and speaks only of that.
             self.evidence.append(fact)
             if _file(row["record_sha256"]) not in self.records and not all(
                 is_evidence(f.case.kind) for f in facts

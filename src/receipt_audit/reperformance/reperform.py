@@ -12,6 +12,7 @@ from receipt_audit.core.conclude import Verdict
 from receipt_audit.core.examine import examine
 from receipt_audit.core.facts import Fact, Record
 from receipt_audit.core.judge import Clock
+from receipt_audit.core.profiles import is_evidence
 from receipt_audit.core.trust.policy import IssuerSource, Policy, build_policy
 from receipt_audit.errors import UsageError
 from receipt_audit.reperformance import package
@@ -55,10 +56,9 @@ def reperform(data: bytes, trust: Trust | None = None) -> Reperformance:
     except package.AlteredError as error:
         return Reperformance(problems=[str(error)])
     result = Reperformance(index, problems)
+    own = None if trust is None else (trust.policy, trust.witnesses)
     try:
-        policy, witnesses = (
-            (trust.policy, trust.witnesses) if trust else _packed_trust(index, content)
-        )
+        policy, witnesses = own or _packed_trust(index, content)
         stated = [
             [
                 msgspec.convert(list(map(f.get, Finding.__struct_fields__)), Finding)
@@ -69,8 +69,8 @@ def reperform(data: bytes, trust: Trust | None = None) -> Reperformance:
     except (UsageError, KeyError, ValueError) as error:
         result.problems.append(f"its trust material or findings are unusable: {error}")
         return result
-    if not index.receipts:
-        result.problems.append("it holds no receipt")
+    if not index.receipts or len(index.receipts) != index.selection.get("size"):
+        result.problems.append("it does not list as many receipts as were chosen")
     facts = {
         (packed.file, fact.slot): fact
         for packed in index.records
@@ -79,6 +79,9 @@ def reperform(data: bytes, trust: Trust | None = None) -> Reperformance:
             [Record(content[packed.file], at=packed.at, rebuilt=packed.rebuilt)], policy
         )
     }
+    unlisted = {file for (file, _), fact in facts.items() if not is_evidence(fact.case.kind)}
+    unlisted -= {receipt.file for receipt in index.receipts}
+    result.problems += [f"{file} holds a receipt that is not listed" for file in sorted(unlisted)]
     clock = Clock(instants.from_datetime(datetime.now(UTC)))
 
     def first_seen(fact: Fact) -> int | None:
@@ -120,10 +123,15 @@ def _compare(
     receipt: PackedReceipt, stated: list[Finding], verdict: Verdict, unaided: Verdict
 ) -> Reperformed:
     result = Reperformed(receipt.receipt_id, receipt.file, verdict.integrity)
-    if receipt.verdicts.get("integrity") != verdict.integrity:
-        result.differences.append(
-            f"integrity was {receipt.verdicts.get('integrity')}, and is {verdict.integrity} here"
-        )
+    on_the_store = {
+        f.claim
+        for f in (*stated, *verdict.findings)
+        if f.check == codes.BUDGET.name or f.code == Code.LONE_LEAF_UNBACKED.name
+    }
+    for claim in CLAIMS:
+        was, now = receipt.verdicts.get(claim), getattr(verdict, claim)
+        if was != now and (claim not in on_the_store or now == "fail"):
+            result.differences.append(f"{claim} was {was}, and is {now} here")
     for claim in CLAIMS:
         own = [finding for finding in stated if finding.claim == claim]
         follows = (
@@ -142,6 +150,19 @@ def _compare(
     result.differences += [
         f"found here, and not stated: {text}" for text in sorted(filter(None, ours - theirs))
     ]
+
+    # A failure among the package's own receipts is one in the whole store too. Only time adds one.
+    told = {finding.code for finding in stated} | {Code.ANCHOR_OVERDUE.name}
+    untold = (
+        f
+        for f in verdict.findings
+        if f.result == "fail" and _essence(f) is None and f.code not in told
+    )
+    result.differences += [f"found here, and not stated: {finding.code}" for finding in untold]
+    if Code.RECORD_REBUILT.name in told:
+        result.not_reperformed.append(
+            "it does not verify, and is unknown only because the exporter rebuilt it from typed columns"
+        )
 
     found = {(f.check, f.code) for f in verdict.findings}
     for finding in stated:
@@ -167,5 +188,5 @@ def _essence(finding: Finding) -> str | None:
     if finding.claim == "store" or finding.check == codes.BUDGET.name:
         return None
     if finding.code in (Code.LONE_LEAF_UNBACKED.name, Code.ROOT_MATCHES.name):
-        return f"{finding.check}: the leaves give the signed root"
-    return f"{finding.check}: {finding.result} {finding.code}"
+        return f"{finding.claim} ({finding.check}): the leaves give the signed root"
+    return f"{finding.claim} ({finding.check}): {finding.result} {finding.code}"

@@ -38,10 +38,8 @@ def verdicts_over_time(timeline: Row) -> str | None:
     with matplotlib.rc_context(_STYLE):
         figure = Figure(figsize=(9, 3.4), layout="constrained")
         upper, lower = figure.subplots(2, 1, sharex=True, height_ratios=(3, 2))
-        starts, width = (
-            dates.date2num([bar["start"] for bar in bars]),
-            _DAYS[timeline["unit"]] * 0.85,
-        )
+        starts = dates.date2num([bar["start"] for bar in bars])
+        width = _DAYS[timeline["unit"]] * 0.85
         for axes, verdicts, label in (
             (upper, _COLOURS, "all receipts"),
             (lower, ("unknown", "invalid"), "not valid"),

@@ -131,11 +131,16 @@ def _timeline(database: Database, period: Period) -> Row:
     """Count by the finest unit that gives a readable number of bars."""
     hours = f"SELECT date_trunc('hour', signed_at::TIMESTAMP) AS hour, integrity, count(*) AS n FROM receipts WHERE {period.sql} GROUP BY ALL"
     database.connection.execute(f"CREATE TEMP TABLE hours AS {hours}")
-    # One wild date must not flatten the chart, so its span leaves out the outermost thousandth.
+    # One wild date must not flatten the chart, so its span stays near the middle four fifths.
     (span,) = database.rows(
-        """WITH running AS (SELECT hour, sum(n) OVER (ORDER BY hour) AS upto, sum(n) OVER (ORDER BY hour DESC) AS since,
-            sum(n) OVER () AS total FROM hours)
-        SELECT min(hour) FILTER (upto > total / 1000) AS first, max(hour) FILTER (since > total / 1000) AS last FROM running"""
+        """WITH running AS (
+            SELECT hour, sum(n) OVER (ORDER BY hour) / sum(n) OVER () AS upto,
+                sum(n) OVER (ORDER BY hour DESC) / sum(n) OVER () AS since FROM hours
+        ), bulk AS (
+            SELECT epoch(min(hour) FILTER (upto > 0.1)) AS low, epoch(max(hour) FILTER (since > 0.1)) AS high,
+                2 * (high - low) + 30 * 86400 AS reach FROM running
+        )
+        SELECT min(hour) AS first, max(hour) AS last FROM hours, bulk WHERE epoch(hour) BETWEEN low - reach AND high + reach"""
     )
     days = (span["last"] - span["first"]) / timedelta(days=1) if span["first"] else 0
     units = (("hour", 1 / 24), ("day", 1), ("week", 7), ("month", 31))
@@ -145,11 +150,10 @@ def _timeline(database: Database, period: Period) -> Row:
         for v in ("valid", "invalid", "unknown")
     )
     bars = database.rows(
-        f"""SELECT date_trunc('{unit}', least(greatest(hour, $first - INTERVAL (10 * $length) HOUR), $last + INTERVAL (10 * $length) HOUR))::TIMESTAMP AS start,
+        f"""SELECT date_trunc('{unit}', least(greatest(hour, $first), $last))::TIMESTAMP AS start,
         {sums} FROM hours GROUP BY ALL ORDER BY start""",
         first=span["first"] or datetime.min,
         last=span["last"] or datetime.min,
-        length=round(dict(units).get(unit, 366) * 24),
     )
     return {"unit": unit, "bars": bars}
 
@@ -224,6 +228,8 @@ def _completeness(database: Database, run: Run, period: Period) -> Row:
         f"""SELECT archive, status, detail, records, count(*) OVER () AS total FROM archives
         WHERE status IN ('damaged', 'unreadable', 'skipped') ORDER BY status = 'skipped', status, archive LIMIT {_MOST_LISTED}"""
     )
+    # The chain of an older run says nothing of the nights after it.
+    today = datetime.now(UTC) if runs.head(run.out) == run else run.manifest.time
     changes = run.manifest.counts.get("changes", {})
     return {
         "runs": len(counted),
@@ -237,13 +243,14 @@ def _completeness(database: Database, run: Run, period: Period) -> Row:
         "still_rewritten": changes.get("rewritten", 0),
         "archives": run.manifest.counts.get("archives", {}),
         "archive_problems": problems,
-        "nights_without_run": _gaps({m.time.date() for m in history if m.command == "run"}, period),
+        "nights_without_run": _gaps(
+            {m.time.date() for m in history if m.command == "run"}, period, today.date()
+        ),
     }
 
 
-def _gaps(days_with_run: set[date], period: Period) -> list[Row]:
+def _gaps(days_with_run: set[date], period: Period, today: date) -> list[Row]:
     """List the stretches of whole days (UTC) with no run: in the period, or since the first run."""
-    today = datetime.now(UTC).date()
     first = period.start.date() if period.start else min(days_with_run)
     end = min(period.until.date(), today) if period.until else today
     gaps = []

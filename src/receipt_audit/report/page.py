@@ -45,7 +45,10 @@ def write_report(run: Run, folder: str, period: Period, suite_files: Sequence[st
     with connect(run) as database:
         outcomes = run_gate(database, suite_files)
         summary = figures(database, run, period)
-        summary["gate"] = [asdict(outcome) | {"measured": outcome.measured} for outcome in outcomes]
+        summary["gate"] = [
+            asdict(outcome) | {"measured": outcome.measured, "tested": outcome.tested}
+            for outcome in outcomes
+        ]
         drawings = {
             "timeline": charts.verdicts_over_time(summary["timeline"]),
             "keys": charts.key_lives(database, summary["keys"], run.manifest.time),

@@ -3,6 +3,7 @@
 Local paths use the operating system directly, so that `verify` starts without Arrow.
 """
 
+import fcntl
 import hashlib
 import io
 import os
@@ -13,7 +14,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any, BinaryIO, cast
 
-from receipt_audit.errors import StorageError, UsageError
+from receipt_audit.errors import AuditError, StorageError, UsageError
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -177,6 +178,29 @@ def writing(address: str, *, durable: bool = False) -> Iterator[BinaryIO]:
         with suppress(OSError):
             os.remove(partial)
         raise
+
+
+def lock(descriptor: int, address: str) -> None:
+    """Hold a local lock until the descriptor closes. Some network file systems have none."""
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise AuditError(
+            f"another receipt-audit is writing to {address}; run again when it is done"
+        ) from None
+    except OSError:
+        return
+
+
+@contextmanager
+def given(address: str) -> Iterator[None]:
+    """A file that the user names and that cannot be read is theirs to mend. An outage is not."""
+    try:
+        yield
+    except StorageError as error:
+        if is_remote(address) and not isinstance(error, NotFoundError):
+            raise
+        raise UsageError(str(error)) from None
 
 
 def link(source: str, target: str) -> bool:

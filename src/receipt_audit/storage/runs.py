@@ -1,6 +1,5 @@
 """The output folder: its chain of runs, and how a new run joins it."""
 
-import fcntl
 import os
 import re
 import secrets
@@ -218,14 +217,7 @@ def locked(out: str) -> Iterator[None]:
         os.makedirs(out, exist_ok=True)
         descriptor = os.open(out, os.O_RDONLY)
     try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise AuditError(
-                f"another receipt-audit is writing to {out}; run again when it is done"
-            ) from None
-        except OSError:
-            pass  # Some network file systems have no locks. `publish` still notices a rival.
+        files.lock(descriptor, out)  # Where there is no lock, `publish` still notices a rival.
         yield
     finally:
         os.close(descriptor)

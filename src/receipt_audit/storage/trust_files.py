@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from hashlib import sha256
@@ -14,7 +13,7 @@ from receipt_audit.core import limits, strict_json
 from receipt_audit.core.audit import Witnesses
 from receipt_audit.core.trust import policy as policies
 from receipt_audit.core.trust.policy import IssuerSource, Policy, blaming
-from receipt_audit.errors import StorageError, UsageError
+from receipt_audit.errors import UsageError
 from receipt_audit.schemas.policy import Waiver, Witness
 from receipt_audit.storage import files
 
@@ -83,14 +82,14 @@ def load_trust(*addresses: str | os.PathLike[str], unwritten: str | None = None)
     policy = policies.build_policy(sources, waivers, next(iter(retention), None))
     present = tuple(name for name in witness_files if name != unwritten or files.exists(name))
     for address in present:
-        with _as_usage_error(address):
+        with files.given(address):
             digests[address] = files.sha256(address)
     return Trust(policy, digests, present)
 
 
 def read_witness_file(address: str) -> Iterator[tuple[Witness, bytes]]:
     """Yield each witness with its text. A flaw in what must be believed is refused, not skipped."""
-    with _as_usage_error(address):
+    with files.given(address):
         reader = ArchiveReader(address, expect_json=True)
         for record in reader:
             try:
@@ -102,20 +101,9 @@ def read_witness_file(address: str) -> Iterator[tuple[Witness, bytes]]:
         raise UsageError(f"{address}: {problem.detail}")
 
 
-@contextmanager
-def _as_usage_error(address: str) -> Iterator[None]:
-    """A local trust file that cannot be read is the caller's to mend. An outage is not."""
-    try:
-        yield
-    except StorageError as error:
-        if files.is_remote(address) and not isinstance(error, files.NotFoundError):
-            raise
-        raise UsageError(str(error)) from None
-
-
 def _read(address: str, digests: dict[str, str]) -> str:
     with (
-        _as_usage_error(address),
+        files.given(address),
         files.open_input(address) as file,
         files.translated("read", address),
     ):

@@ -145,11 +145,9 @@ class _Budget:
     """The cumulative limits of one mandate, spent in the order of the actions."""
 
     def __init__(self, mandate: Json) -> None:
-        total, tokens, units = (
-            ("commerce", "total_amount"),
-            ("rwa", "quantity"),
-            ("commerce", "quantity"),
-        )
+        total = ("commerce", "total_amount")
+        tokens = ("rwa", "quantity")
+        units = ("commerce", "quantity")
         declared = {
             ("limits", "max_calls"): (),
             ("limits", "max_total"): (total,),

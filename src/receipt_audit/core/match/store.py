@@ -11,11 +11,9 @@ from receipt_audit.core.text import printable
 from receipt_audit.schemas import codes
 from receipt_audit.schemas.codes import Code
 
-_COPY, _COPY_TIME, _CONFLICT = (
-    Code.RECEIPT_COPY(),
-    Code.COPY_TIME_DIFFERS(),
-    Code.RECEIPT_ID_CONFLICT(),
-)
+_COPY = Code.RECEIPT_COPY()
+_COPY_TIME = Code.COPY_TIME_DIFFERS()
+_CONFLICT = Code.RECEIPT_ID_CONFLICT()
 
 
 def same_id(parties: list[Party], _: Context) -> Iterator[Answer]:

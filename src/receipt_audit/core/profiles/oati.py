@@ -59,10 +59,8 @@ def _examine_receipt(receipt: Json, _: Policy) -> Fact:
     extensions = receipt.get("extensions", {})
     if type(commerce := extensions.get("commerce")) is dict:
         fact.tool = label(commerce.get("service_id"))
-        fact.amount, fact.asset = (
-            label(commerce.get("total_amount")),
-            label(commerce.get("currency")),
-        )
+        fact.amount = label(commerce.get("total_amount"))
+        fact.asset = label(commerce.get("currency"))
     elif type(rwa := extensions.get("rwa")) is dict:
         fact.amount, fact.asset = label(rwa.get("quantity")), label(rwa.get("asset_id"))
     return fact

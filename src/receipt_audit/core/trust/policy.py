@@ -221,10 +221,13 @@ def _check_settings(settings: Issuer, family: str) -> None:
                     f"{name} applies to {owner} keys, and {settings.key_file} is {family}'s"
                 )
     if settings.synthesis_leaf is not None:
-        fields = [
-            part[1:] for part in Formatter().parse(settings.synthesis_leaf) if part[1] is not None
+        parts = Formatter().parse(settings.synthesis_leaf)
+        plain = [
+            name.isidentifier() and not (form or cast)
+            for _, name, form, cast in parts
+            if name is not None
         ]
-        if not fields or not all(name.isidentifier() and not any(rest) for name, *rest in fields):  # type: ignore[union-attr]
+        if not plain or not all(plain):
             raise ValueError(
                 "synthesis_leaf must name members plainly, as in {synthesis_id}:{output_hash}"
             )
