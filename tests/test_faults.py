@@ -5,9 +5,9 @@ import json
 import os
 import pty
 import resource
+import shutil
 import signal
 import subprocess
-import sys
 import time
 
 import psutil
@@ -130,7 +130,7 @@ def test_a_full_disk(store):
         *store.command(),
     ]
     done = (
-        subprocess.run(command, capture_output=True, text=True) if sys.platform == "linux" else None
+        subprocess.run(command, capture_output=True, text=True) if shutil.which("unshare") else None
     )
     if done is None or done.returncode == 77 or done.stderr.startswith("unshare"):
         pytest.skip("this machine does not let a test mount a small file system of its own")

@@ -1,5 +1,6 @@
 """The package as others meet it: its imports, its Python interface, its wheel and its git URL."""
 
+import ast
 import json
 import os
 import shutil
@@ -34,8 +35,6 @@ OUTSIDE_THE_CORE = {
 
 
 def test_the_core_needs_no_beam_files_network_or_clock():
-    import ast
-
     for path in (ROOT / "src" / "receipt_audit" / "core").rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
             names = (
@@ -107,6 +106,8 @@ def test_the_transforms_in_a_users_own_pipeline(store):
 
 @pytest.fixture(scope="module")
 def checkout(tmp_path_factory):
+    if shutil.which("git") is None:
+        pytest.skip("git is not installed")
     folder = tmp_path_factory.mktemp("checkout")
     for name in ("src", "pipelines", "schemas", "transforms"):
         shutil.copytree(

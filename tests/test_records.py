@@ -1,6 +1,7 @@
 """One record at a time: parsing, recognition, and what each format demands."""
 
 import base64
+import hashlib
 import json
 
 import pytest
@@ -179,8 +180,6 @@ def test_a_mixed_order_key_is_weak_for_scorecompute_alone():
 
 def test_a_signature_with_a_mixed_order_r_is_refused():
     """A cofactored verifier would accept this one."""
-    import hashlib
-
     secret, nonce = (7).to_bytes(32, "little"), (11).to_bytes(32, "little")
     public, clean = map(sodium.crypto_scalarmult_ed25519_base_noclamp, (secret, nonce))
     for point, accepted in ((clean, True), (sodium.crypto_core_ed25519_add(clean, ORDER_8), False)):
