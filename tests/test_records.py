@@ -125,7 +125,8 @@ def nested(depth):
         (nested(31), "valid"),
         (nested(32), "invalid"),
         ({"a": {"__proto__": 1}}, "invalid"),
-        ("a prototype", "valid"),
+        ({"prototype": 1}, "invalid"),
+        ({"type": "a prototype"}, "valid"),
     ],
 )
 def test_scorecomputes_limits(store, request_, integrity):

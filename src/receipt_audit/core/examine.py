@@ -20,7 +20,7 @@ from receipt_audit.schemas.findings import Finding
 _ABSENT = object()
 _UNRECOGNISED = Case(None, (Code.RECORD_UNRECOGNISED(),))
 _ROUNDED = Code.DIGITS_UNSIGNED()
-_BATCH_BYTES, _RECORD_OVERHEAD = limits.MIB, 256
+_BATCH_BYTES, _RECORD_OVERHEAD = 2 * limits.MIB, 256
 
 #: Each key to try, with the case if it verifies; and the case if none does.
 _Trial = tuple[list[tuple[Verifier, Case]], Case]

@@ -43,9 +43,9 @@ class Writer:
         #: The parts that hold each source's facts.
         self.parts_of: dict[str, tuple[str, ...]] = {}
 
-    def add(self, facts: list[Fact], source: str, record_bytes: int) -> None:
+    def add(self, facts: list[Fact], sources: list[str], record_bytes: int) -> None:
         self._facts += facts
-        self._sources += [source] * len(facts)
+        self._sources += sources
         self._unconverted_bytes += record_bytes
         if len(self._facts) >= _BATCH_ROWS or self._unconverted_bytes >= _BATCH_BYTES:
             self._convert()

@@ -1,7 +1,6 @@
 """The costly stage: read pieces of archives, verify their records, and store the facts."""
 
 import time
-from collections import Counter
 from collections.abc import Iterator
 
 import msgspec
@@ -17,7 +16,7 @@ from receipt_audit.engine.job import Assignment, Job, Mark, PieceResult
 from receipt_audit.errors import StorageError
 from receipt_audit.storage import files
 
-_BATCH_BYTES = MIB
+_BATCH_BYTES, _BATCH_RECORDS = MIB, 1000
 _RETRY_AFTER_SECONDS = (0.2, 1.0)
 
 
@@ -29,48 +28,73 @@ class _ReadFailedError(Exception):
         self.may_pass = not isinstance(cause, ChangedError | files.NotFoundError)
 
 
+class _Examiner:
+    """Examines records in batches, across files, since a file may hold only one."""
+
+    def __init__(self, job: Job) -> None:
+        self._policy = job.policy
+        self.writer = Writer(job)
+        self._records: list[Record] = []
+        self._results: list[PieceResult] = []
+        self._bytes = 0
+
+    def add(self, records: list[Record], result: PieceResult) -> None:
+        result.records += len(records)
+        self._records += records
+        self._results += [result] * len(records)
+        self._bytes += sum([len(record.data) for record in records])
+        if self._bytes >= _BATCH_BYTES // 2 or len(self._records) >= _BATCH_RECORDS:
+            self.flush()
+
+    def flush(self) -> None:
+        facts, sources, results = examine(self._records, self._policy), [], iter(self._results)
+        for fact in facts:
+            if not fact.slot:  # The first fact of the next record.
+                result = next(results)
+            if is_evidence(fact.case.kind):
+                result.evidence += 1
+            else:
+                result.receipts += 1
+            sources.append(result.source)
+        self.writer.add(facts, sources, self._bytes)
+        self._records, self._results, self._bytes = [], [], 0
+
+
 def verify_task(job: Job, index: int) -> None:
     name, assignments = job.load(f"tasks/{index}", tuple[str, list[Assignment]])
     if files.exists(files.join(job.marks, name)):
         return
-    parts = Writer(job)
-    results = [_read_with_retries(job, assignment, parts) for assignment in assignments]
-    parts.flush()
+    examiner = _Examiner(job)
+    results = [_read_with_retries(job, assignment, examiner) for assignment in assignments]
+    examiner.flush()
+    examiner.writer.flush()
     for result in results:
-        result.parts = parts.parts_of.get(result.source, ())
-    files.write(files.join(job.marks, name), msgspec.msgpack.encode(Mark(results, parts.written)))
+        result.parts = examiner.writer.parts_of.get(result.source, ())
+    mark = Mark(results, examiner.writer.written)
+    files.write(files.join(job.marks, name), msgspec.msgpack.encode(mark))
 
 
-def _read_with_retries(job: Job, assignment: Assignment, parts: Writer) -> PieceResult:
+def _read_with_retries(job: Job, assignment: Assignment, examiner: _Examiner) -> PieceResult:
     """Each attempt has a source of its own, so the rows of a failed one are never used."""
-    attempt = 0
+    listed, attempt = (assignment.size, assignment.version), 0
     while True:
         result = PieceResult(assignment.id, f"{assignment.id}.{attempt}")
+        reader = ArchiveReader(assignment.path, job.receipt_at, assignment.piece, listed)
         try:
-            _read(job, assignment, parts, result)
+            for batch in _batches(reader):
+                examiner.add(batch, result)
         except _ReadFailedError as error:
             if not error.may_pass or attempt == len(_RETRY_AFTER_SECONDS):
                 return PieceResult(assignment.id, "", failure=printable(str(error)))
             time.sleep(_RETRY_AFTER_SECONDS[attempt] if files.is_remote(assignment.path) else 0)
             attempt += 1
         else:
+            result.sha256, result.lines, result.problems = (
+                reader.sha256,
+                reader.lines,
+                tuple(reader.problems),
+            )
             return result
-
-
-def _read(job: Job, assignment: Assignment, parts: Writer, result: PieceResult) -> None:
-    reader = ArchiveReader(
-        assignment.path, job.receipt_at, assignment.piece, (assignment.size, assignment.version)
-    )
-    for batch in _batches(reader):
-        facts = examine(batch, job.policy)
-        kinds = Counter([fact.case.kind for fact in facts])
-        evidence = sum(count for kind, count in kinds.items() if is_evidence(kind))
-        result.records += len(batch)
-        result.receipts += len(facts) - evidence
-        result.evidence += evidence
-        parts.add(facts, result.source, sum([len(record.data) for record in batch]))
-    result.sha256, result.lines = reader.sha256, reader.lines
-    result.problems = tuple(reader.problems)
 
 
 def _batches(reader: ArchiveReader) -> Iterator[list[Record]]:

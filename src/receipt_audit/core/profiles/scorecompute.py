@@ -1,5 +1,6 @@
 """ScoreCompute Receipt Standard v1. Step numbers are those of its section 6."""
 
+import re
 from collections.abc import Iterator
 from hashlib import sha256
 from typing import Any
@@ -21,6 +22,7 @@ _VERSION = f"{_VERSION_PREFIX}v1"
 _ENVELOPE = frozenset(("payload", "payload_json", "payload_sha256", "signature", "signed_at"))
 _SIGNING = ("alg", "key_id", "public_key_url")
 _RESERVED = frozenset(("__proto__", "constructor", "prototype"))
+_MAY_BE_RESERVED = re.compile(rb'":(?<=(?:o__|tor|ype)":)')  # How the reserved names end.
 _RESPONSE = ("engine_response", "engine_response_included", "engine_response_digest")
 _SURELY_SMALL = limits.SCORECOMPUTE_BYTES // 5
 _NOT_OPENERS = bytes(set(range(256)) - set(b"[{"))
@@ -130,8 +132,7 @@ def _past_limits(receipt: Json, signature: Json, payload: Json, text: bytes) -> 
     elif (
         len(text) > limits.SCORECOMPUTE_NODES
         or len(text.translate(None, _NOT_OPENERS)) > limits.SCORECOMPUTE_DEPTH
-        or b"proto" in text
-        or b"constructor" in text
+        or _MAY_BE_RESERVED.search(text)
     ):
         rule = "ScoreCompute v1 section 1"
         nodes = list(_nodes(payload, 0))
