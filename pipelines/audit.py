@@ -90,6 +90,9 @@ def audit(request: Request) -> Iterator[Run]:
                 files.remove(job.work)
                 if isinstance(error, UsageError):
                     files.remove(job.marks)
+            if isinstance(error, StorageError):  # A rival that published has tidied our files away.
+                with suppress(StorageError):
+                    runs.refuse_rivals(out, run_id)
             raise
         if not request.dry_run:
             with suppress(StorageError):

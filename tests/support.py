@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 from collections import Counter
@@ -42,6 +43,11 @@ def cli(*arguments, expect=None, **options):
         done.stderr,
     )
     return done
+
+
+def hearing_ctrl_c():
+    """For `preexec_fn`. A shell's background job, as CI may be, passes on an ignored SIGINT."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 def refused(*arguments, saying, status=2):

@@ -9,6 +9,7 @@ import lzma
 import os
 import random
 import subprocess
+import sys
 import tarfile
 import zipfile
 import zlib
@@ -321,3 +322,20 @@ def test_many_small_files_are_packed_and_reused_one_by_one(store):
     store.put("0/0.json", RECORDS[0])
     (store.archive / "1/1.json").unlink()
     assert (store.run().valid, store.last.reused, len(store.changes())) == (299, 298, 2)
+
+
+def test_a_damaged_parquet_page_header_takes_no_more_memory_than_the_file(tmp_path):
+    script = """if True:
+        import sys
+        from receipt_audit.archives.reader import ArchiveReader
+        data = open(sys.argv[1], "rb").read()
+        for place in range(250):
+            open(sys.argv[1], "wb").write(data[:place] + b"\\xfe\\xff\\xff\\xff\\x07" + data[place + 5 :])
+            list(ArchiveReader(sys.argv[1], ("doc",)))
+        print(open("/proc/self/status").read().partition("VmHWM:")[2].split()[0])
+    """
+    (tmp_path / "a.parquet").write_bytes(EXPORTS["text.parquet"][0])
+    assert (
+        int(subprocess.check_output([sys.executable, "-c", script, tmp_path / "a.parquet"]))
+        < 500_000
+    )

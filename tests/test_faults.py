@@ -16,7 +16,7 @@ import pytest
 from receipt_audit.engine import verifying
 
 from issuer import edited, line
-from support import CALCULATOR, CLI, KEY, cli, refused, snapshot
+from support import CALCULATOR, CLI, KEY, cli, hearing_ctrl_c, refused, snapshot
 
 ROWS = 40_000
 
@@ -34,6 +34,7 @@ class Busy:
             [CLI, *map(str, store.command("--workers", 2))],
             stderr=subprocess.PIPE,
             stdout=subprocess.PIPE,
+            preexec_fn=hearing_ctrl_c,
             text=True,
         )
         while not list(store.out.glob("work/marks/[!.]*")):

@@ -13,7 +13,7 @@ import pytest
 import evm
 import issuer as make
 from issuer import edited
-from support import CLI, KEY, cli, refused, service
+from support import CLI, KEY, cli, hearing_ctrl_c, refused, service
 
 SECRET = "s3cr3tApiKey0123"
 
@@ -247,7 +247,9 @@ def test_it_resumes_after_an_interruption(store, stand_in, number):
 
     stand_in.misbehave = interrupt
     process = subprocess.Popen(
-        [CLI, *map(str, command(store, stand_in.url))], stderr=subprocess.DEVNULL
+        [CLI, *map(str, command(store, stand_in.url))],
+        stderr=subprocess.DEVNULL,
+        preexec_fn=hearing_ctrl_c,
     )
     assert process.wait(60) in (1, -signal.SIGKILL)
     stand_in.misbehave = lambda calls: None

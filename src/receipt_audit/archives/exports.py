@@ -17,6 +17,7 @@ from receipt_audit.core import limits
 Cell = tuple[int, bytes, bool]
 
 _DELIMITERS = ",;\t|"
+_READ_WHOLE_BYTES = 256 * limits.MIB
 _ROWS_AT_ONCE = 32  # Each may be 16 MiB.
 
 
@@ -56,10 +57,12 @@ def parquet_cells(source: Source, column: str, budget: Budget) -> Iterator[Cell]
     import pyarrow as pa
     import pyarrow.parquet as pq
 
+    # Buffered, Arrow allocates whatever a damaged page header asks for. Whole columns it only slices.
+    buffer = source.chunk_bytes if source.size > _READ_WHOLE_BYTES else 0
     file = decoding(
         lambda: pq.ParquetFile(
             pa.PythonFile(source, "r"),
-            buffer_size=source.chunk_bytes,
+            buffer_size=buffer,
             pre_buffer=False,
             page_checksum_verification=True,
         )

@@ -90,9 +90,9 @@ def lines(chunks: Iterable[bytes], budget: Budget) -> Iterator[Text]:
         complete: list[Text] = list(io.BytesIO(chunk).readlines())
         tail = b"" if chunk.endswith(b"\n") else cast(bytes, complete.pop())
         if complete:
-            budget.spend(lines=len(complete))
             complete[0] = pending.finish(cast(bytes, complete[0]))
             yield from complete
+            budget.spend(lines=len(complete))
         pending.add(tail)
     if last := pending.finish(b""):
         yield last

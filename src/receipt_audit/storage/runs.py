@@ -182,10 +182,10 @@ def publish(out: str, manifest: Manifest) -> Run:
     parts += [facts_address(out, digest) for digest in manifest.facts]
     with ThreadPoolExecutor(8) as pool:  # A power cut must not leave a manifest without its parts.
         list(pool.map(files.sync, [*parts, *set(map(os.path.dirname, parts))]))
-    _refuse_rivals(out, manifest)
+    refuse_rivals(out, manifest.run_id)
     try:
         files.write(address, data, durable=True)
-        _refuse_rivals(out, manifest)
+        refuse_rivals(out, manifest.run_id)
         files.write(files.join(out, "latest"), f"{manifest.run_id}\n".encode(), durable=True)
     except AuditError:
         files.remove(address)
@@ -193,13 +193,9 @@ def publish(out: str, manifest: Manifest) -> Run:
     return Run(out, manifest, sha256(data).hexdigest())
 
 
-def _refuse_rivals(out: str, manifest: Manifest) -> None:
+def refuse_rivals(out: str, own_id: str) -> None:
     for run_id in run_ids(out):
-        if (
-            run_id != manifest.run_id
-            and sequence(run_id) >= sequence(manifest.run_id)
-            and load(out, run_id)
-        ):
+        if run_id != own_id and sequence(run_id) >= sequence(own_id) and load(out, run_id):
             raise AuditError(
                 f"run {run_id} was published into {out} meanwhile, so this one was not; run again"
             )

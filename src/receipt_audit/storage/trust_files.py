@@ -92,11 +92,10 @@ def read_witness_file(address: str) -> Iterator[tuple[Witness, bytes]]:
     with files.given(address):
         reader = ArchiveReader(address, expect_json=True)
         for record in reader:
-            try:
+            with blaming(f"{address}, witness {record.position}"):
                 strict_json.parse(record.data)  # A duplicate member could be read either way.
-                yield _WITNESS.decode(record.data), record.data
-            except ValueError as error:
-                raise UsageError(f"{address}, witness {record.position}: {error}") from None
+                witness = _WITNESS.decode(record.data)
+            yield witness, record.data
     for problem in reader.problems:
         raise UsageError(f"{address}: {problem.detail}")
 
