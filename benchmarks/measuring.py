@@ -35,7 +35,8 @@ def timed(*command):
         while process.poll() is None:
             if (looks := looks + 1) % 20 == 0:
                 try:
-                    family = [process, *process.children(recursive=True)] if looks < 600 else family
+                    if looks < 600 or looks % 200 == 0:  # The search costs time on the same cores.
+                        family = [process, *process.children(recursive=True)]
                     peak = max(peak, *map(_high_water_mark, family))
                 except (psutil.Error, OSError):
                     pass  # It has just ended.
