@@ -199,24 +199,7 @@ def test_an_archive_that_changed_since_the_run_is_not_packed(store):
     store.put("a.jsonl", KEY.gsr("a"))
     store.run()
     store.put("a.jsonl", KEY.gsr("a"))
-    refused(
-        "export",
-        store.out,
-        "--id",
-        "a",
-        "--to",
-        store.folder / "p.zip",
-        saying="no longer holds",
-        status=1,
-    )
+    export = ("export", store.out, "--id", "a", "--to", store.folder / "p.zip")
+    refused(*export, saying="no longer holds", status=1)
     shutil.rmtree(store.archive)
-    refused(
-        "export",
-        store.out,
-        "--id",
-        "a",
-        "--to",
-        store.folder / "p.zip",
-        saying="no such file",
-        status=1,
-    )
+    refused(*export, saying="no such file", status=1)

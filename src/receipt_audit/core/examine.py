@@ -56,9 +56,9 @@ def _examine_batch(records: list[Record], policy: Policy, trials: dict[Case, _Tr
     rebuilt = []
     for record, digest, (value, rounded) in zip(records, digests, parsed, strict=True):
         try:
-            found = _collect(value, policy)
+            found = _refused(value) if type(value) is Finding else _collect(value, policy)
         except strict_json.RefusedError as error:
-            found = _collect(error.finding, policy)
+            found = _refused(error.finding)
         facts += found
         for slot, fact in enumerate(found):
             fact.member, fact.position, fact.slot = record.member, record.position, slot
@@ -78,6 +78,10 @@ def _value_or_refusal(record: Record) -> tuple[Any, bool]:
         return value_of(record)
     except strict_json.RefusedError as error:
         return error.finding, False
+
+
+def _refused(finding: Finding) -> list[Fact]:
+    return [Fact(Case(None, (finding,)))]
 
 
 def _check_signatures(facts: list[Fact], policy: Policy, trials: dict[Case, _Trial]) -> None:
@@ -123,7 +127,7 @@ def _collect(
 ) -> list[Fact]:
     """Try profiles, then wrappers, then evidence, so that an added member cannot hide a receipt."""
     if type(value) is not dict:
-        return [Fact(Case(None, (value,)) if type(value) is Finding else _UNRECOGNISED)]
+        return [Fact(_UNRECOGNISED)]
     facts = []
     for profile in profiles.RECEIPTS:
         if profile.recognises(value):
@@ -140,18 +144,8 @@ def _collect(
 
 def _unwrap(wrapper: Json, policy: Policy, wrappers: int) -> list[Fact]:
     if wrappers > limits.WRAPPERS:
-        return [
-            Fact(
-                Case(
-                    None,
-                    (
-                        Code.RECORD_TOO_DEEP(
-                            f"A receipt is wrapped more than {limits.WRAPPERS} deep."
-                        ),
-                    ),
-                )
-            )
-        ]
+        detail = f"A receipt is wrapped more than {limits.WRAPPERS} deep."
+        return _refused(Code.RECORD_TOO_DEEP(detail))
     facts = []
     if type(inner := wrapper.get("receipt")) is dict:
         # A tool's response may have a `receipt`, or `evidence`, of its own meaning.

@@ -82,7 +82,8 @@ def reperform(data: bytes, trust: Trust | None = None) -> Reperformance:
     unlisted = {file for (file, _), fact in facts.items() if not is_evidence(fact.case.kind)}
     unlisted -= {receipt.file for receipt in index.receipts}
     result.problems += [f"{file} holds a receipt that is not listed" for file in sorted(unlisted)]
-    clock = Clock(instants.from_datetime(datetime.now(UTC)))
+    now = datetime.now(UTC)
+    clock = Clock(instants.from_datetime(now))
 
     def first_seen(fact: Fact) -> int | None:
         time = index.first_seen.get(fact.signed_sha256 or "") if fact.case.verified_by else None
@@ -103,7 +104,7 @@ def reperform(data: bytes, trust: Trust | None = None) -> Reperformance:
             result.receipts.append(_compare(receipt, findings, verdicts[place], unaided[place]))
     used = {(verdict.issuer, verdict.key_id) for verdict in verdicts.values()}
     result.keys = [
-        key_entry(key, datetime.now(UTC))
+        key_entry(key, now)
         for _, key in sorted(policy.keys.items())
         if (key.issuer, key.id) in used
     ]

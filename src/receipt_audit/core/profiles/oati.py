@@ -50,11 +50,7 @@ def _examine_receipt(receipt: Json, _: Policy) -> Fact:
     if fact.body is None:
         return fact
     proof = receipt["proof"]
-    audience = (
-        proof["audience"]
-        if type(proof["audience"]) is str
-        else "\n".join(sorted(proof["audience"]))
-    )
+    audience = "\n".join(sorted(_audiences(proof["audience"])))
     fact.single_use = label(f"{proof['verification_method']}\n{proof['nonce']}\n{audience}")
     extensions = receipt.get("extensions", {})
     if type(commerce := extensions.get("commerce")) is dict:
