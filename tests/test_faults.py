@@ -147,7 +147,7 @@ def test_a_full_disk(store):
 def test_a_file_that_changes_or_vanishes_while_it_is_read(store, monkeypatch, harm):
     path = store.put("a.jsonl", *[line(KEY.gsr("a"))] * 500)
     store.put("b.jsonl", KEY.gsr("b"))
-    examine, original = verifying.examine, path.read_bytes()
+    examine, original = verifying.examine_batch, path.read_bytes()
 
     def meddling(*arguments):
         if harm == "delete":
@@ -156,7 +156,7 @@ def test_a_file_that_changes_or_vanishes_while_it_is_read(store, monkeypatch, ha
             path.write_bytes(original if harm == "rewrite" else b"")
         return examine(*arguments)
 
-    monkeypatch.setattr(verifying, "examine", meddling)
+    monkeypatch.setattr(verifying, "examine_batch", meddling)
     assert (store.run().exit_code(), list(store.column("integrity"))) == (1, ["b"])
     assert ("no such file" if harm == "delete" else "changed while it was read") in store.table(
         "archives"

@@ -28,7 +28,7 @@ class NoSuchColumnError(Exception):
 
 def csv_cells(stream: Stream, column: str, budget: Budget, *, tabs: bool) -> Iterator[Cell]:
     csv.field_size_limit(2 * limits.RECORD_BYTES)
-    rows = map(_text, framing.lines(stream.take(), budget))
+    rows = map(_text, chain.from_iterable(framing.lines(stream.take(), budget)))
     first = next((line for line in rows if line.strip()), "")
     headers = {
         d: decoding(next, csv.reader([first], delimiter=d), []) for d in "\t" * tabs + _DELIMITERS

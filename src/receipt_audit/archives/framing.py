@@ -83,19 +83,22 @@ def is_line_framed(head: bytes, *, named_lines: bool) -> bool:
     return named_lines and not rest.startswith((b" ", b"\t")) and first != b"{"
 
 
-def lines(chunks: Iterable[bytes], budget: Budget) -> Iterator[Text]:
-    """Yield every line with its ending. Only the byte `\\n` ends one: receipts hold raw U+2028."""
+def lines(chunks: Iterable[bytes], budget: Budget) -> Iterator[list[Text]]:
+    """Yield every line with its ending, a chunk's lines at a time.
+
+    Only the byte `\\n` ends a line: receipts hold raw U+2028.
+    """
     pending = _Pending()
     for chunk in chunks:
         complete: list[Text] = list(io.BytesIO(chunk).readlines())
         tail = b"" if chunk.endswith(b"\n") else cast(bytes, complete.pop())
         if complete:
             complete[0] = pending.finish(cast(bytes, complete[0]))
-            yield from complete
+            yield complete
             budget.spend(lines=len(complete))
         pending.add(tail)
     if last := pending.finish(b""):
-        yield last
+        yield [last]
 
 
 def values(chunks: Iterable[bytes], budget: Budget) -> Iterator[Text]:

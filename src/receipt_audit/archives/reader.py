@@ -2,9 +2,10 @@
 
 import json
 import re
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from itertools import takewhile
+from itertools import accumulate, chain, takewhile
 from typing import Literal, NamedTuple
 
 import msgspec
@@ -99,6 +100,10 @@ class ArchiveReader:
         self.lines = 0
 
     def __iter__(self) -> Iterator[Record]:
+        return chain.from_iterable(self.batches())
+
+    def batches(self) -> Iterator[list[Record]]:
+        """Yield the records as they come: those of one chunk of JSON Lines together."""
         number, count, by_bytes = self.piece
         # A file that is split by bytes has one more piece, which only hashes it.
         hashed = number == (count if by_bytes else 0)
@@ -107,12 +112,8 @@ class ArchiveReader:
                 if by_bytes:
                     yield from self._byte_range(source) if number < count else ()
                 else:
-                    records = self._content(Stream(source.chunks()), self._names, None, source)
-                    if count > 1:
-                        records = (
-                            r for i, r in enumerate(records) if i // _STRIPE % count == number
-                        )
-                    yield from records
+                    batches = self._content(Stream(source.chunks()), self._names, None, source)
+                    yield from batches if count == 1 else self._stripes(batches)
             except DamageError as error:
                 self.problems.insert(0, Problem("damaged", printable(str(error))))
             except _NotReadError as error:
@@ -122,16 +123,22 @@ class ArchiveReader:
         if files.version(self.address) != self._listed:
             raise ChangedError(f"cannot read {self.address}: it changed while it was read")
 
-    def _byte_range(self, source: Source) -> Iterator[Record]:
+    def _stripes(self, batches: Iterator[list[Record]]) -> Iterator[list[Record]]:
+        (number, count, _), seen = self.piece, 0
+        for batch in batches:
+            yield [r for i, r in enumerate(batch, seen) if i // _STRIPE % count == number]
+            seen += len(batch)
+
+    def _byte_range(self, source: Source) -> Iterator[list[Record]]:
         """Read the lines that start in this piece's bytes."""
         start, end = (source.size * (self.piece.number + i) // self.piece.shares for i in (0, 1))
         offset = source.seek(max(start - 1, 0))
-        for line in framing.lines(source.chunks(), self._budget):
-            if offset >= start:
-                self.lines += 1
-                if (record := self._record(line, self.lines, None)) is not None:
-                    yield record
-            offset += len(line) if isinstance(line, bytes) else line.size
+        for lines in framing.lines(source.chunks(), self._budget):
+            sizes = [len(line) if isinstance(line, bytes) else line.size for line in lines]
+            *offsets, offset = accumulate(sizes, initial=offset)
+            own = lines[bisect_left(offsets, start) : bisect_left(offsets, end)]
+            yield self._records(own, self.lines + 1, None)
+            self.lines += len(own)
             if offset >= end:
                 return
 
@@ -142,7 +149,7 @@ class ArchiveReader:
         member: str | None,
         source: Source | None,
         layer: int = 0,
-    ) -> Iterator[Record]:
+    ) -> Iterator[list[Record]]:
         """`source` is given where the stream is the stored file itself, and so can be sought."""
         head = stream.head()
         form = containers.form_of(head)
@@ -189,32 +196,36 @@ class ArchiveReader:
 
     def _json(
         self, stream: Stream, head: bytes, names: frozenset[str], member: str | None
-    ) -> Iterator[Record]:
-        texts: Iterable[framing.Text]
+    ) -> Iterator[list[Record]]:
+        groups: Iterable[list[framing.Text]]
         if framing.is_one_object(head):
-            yield Record(framing.trimmed(head), 1, member, self.at)
+            yield self._records([head], 1, member)
             stream.raise_deferred()
             return
         if framing.is_line_framed(head, named_lines=bool(names & _LINE_SUFFIXES)):
-            texts = framing.lines(stream.take(), self._budget)
+            groups = framing.lines(stream.take(), self._budget)
         else:
             values = framing.values(stream.take(), self._budget)
-            texts = (
-                text for text in values if not isinstance(text, bytes) or framing.trimmed(text)
+            groups = (
+                [text] for text in values if not isinstance(text, bytes) or framing.trimmed(text)
             )
-        for position, text in enumerate(texts, 1):
-            if (record := self._record(text, position, member)) is not None:
-                yield record
+        position = 1
+        for texts in groups:
+            yield self._records(texts, position, member)
+            position += len(texts)
 
-    def _record(self, text: framing.Text, position: int, member: str | None) -> Record | None:
-        if not isinstance(text, bytes):
-            return Record(b"", position, member, oversize_sha256=text.sha256)
-        data = framing.trimmed(text)
-        return Record(data, position, member, self.at) if data else None
+    def _records(self, texts: list[framing.Text], first: int, member: str | None) -> list[Record]:
+        records, at, trimmed = [], self.at, framing.trimmed
+        for position, text in enumerate(texts, first):
+            if not isinstance(text, bytes):
+                records.append(Record(b"", position, member, oversize_sha256=text.sha256))
+            elif data := trimmed(text):
+                records.append(Record(data, position, member, at))
+        return records
 
     def _members(
         self, members: Iterator[containers.Member], outer: str | None, layer: int
-    ) -> Iterator[Record]:
+    ) -> Iterator[list[Record]]:
         seen: Counter[str] = Counter()
         for member in members:
             name = base = printable(member.name if outer is None else f"{outer}/{member.name}")
@@ -239,10 +250,10 @@ class ArchiveReader:
             raise _NotReadError("skipped", f"a {form} file is read only with --receipt-at /COLUMN")
         return self.at[0]
 
-    def _table(self, cells: Iterator[exports.Cell], member: str | None) -> Iterator[Record]:
+    def _table(self, cells: Iterator[exports.Cell], member: str | None) -> Iterator[list[Record]]:
         try:
             for position, text, rebuilt in cells:
-                yield Record(framing.trimmed(text), position, member, self.at[1:], None, rebuilt)
+                yield [Record(framing.trimmed(text), position, member, self.at[1:], None, rebuilt)]
         except exports.NoSuchColumnError as error:
             raise _NotReadError("unreadable", str(error)) from None
 

@@ -1,6 +1,6 @@
 """Stage 1: find each signed object and piece of evidence in a record, and establish its facts."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from hashlib import sha256
 from typing import Any
 
@@ -20,7 +20,8 @@ from receipt_audit.schemas.findings import Finding
 _ABSENT = object()
 _UNRECOGNISED = Case(None, (Code.RECORD_UNRECOGNISED(),))
 _ROUNDED = Code.DIGITS_UNSIGNED()
-_BATCH_BYTES, _RECORD_OVERHEAD = 2 * limits.MIB, 256
+#: A batch ends once it has this much. Its parsed records should still fit the processor's cache.
+BATCH_BYTES, BATCH_RECORDS = limits.MIB, 1000
 
 #: Each key to try, with the case if it verifies; and the case if none does.
 _Trial = tuple[list[tuple[Verifier, Case]], Case]
@@ -28,30 +29,25 @@ _Trial = tuple[list[tuple[Verifier, Case]], Case]
 
 def examine(records: Iterable[Record], policy: Policy) -> list[Fact]:
     """Return at least one fact for each record, whatever its bytes, so that none disappears."""
-    trials: dict[Case, _Trial] = {}
-    return [
-        fact
-        for batch in batches(records, _BATCH_BYTES)
-        for fact in _examine_batch(batch, policy, trials)
-    ]
-
-
-def batches(records: Iterable[Record], most_bytes: int) -> Iterator[list[Record]]:
-    batch, size = [], 0
+    facts, batch, size = [], [], 0
     for record in records:
         batch.append(record)
-        size += len(record.data) + _RECORD_OVERHEAD
-        if size >= most_bytes:
-            yield batch
+        size += len(record.data)
+        if size >= BATCH_BYTES or len(batch) >= BATCH_RECORDS:
+            facts += examine_batch(batch, policy)
             batch, size = [], 0
-    if batch:
-        yield batch
+    return facts + examine_batch(batch, policy)
 
 
-def _examine_batch(records: list[Record], policy: Policy, trials: dict[Case, _Trial]) -> list[Fact]:
+def examine_batch(records: list[Record], policy: Policy) -> list[Fact]:
     """Take each step for the whole batch. Alternating them costs a sixth more, in cache misses."""
     digests = [record.oversize_sha256 or sha256(record.data).hexdigest() for record in records]
-    parsed = list(map(_value_or_refusal, records))
+    parsed: list[tuple[Any, bool]] = []
+    for record in records:
+        try:
+            parsed.append(value_of(record))
+        except strict_json.RefusedError as error:
+            parsed.append((error.finding, False))
     facts: list[Fact] = []
     rebuilt = []
     for record, digest, (value, rounded) in zip(records, digests, parsed, strict=True):
@@ -59,32 +55,28 @@ def _examine_batch(records: list[Record], policy: Policy, trials: dict[Case, _Tr
             found = _refused(value) if type(value) is Finding else _collect(value, policy)
         except strict_json.RefusedError as error:
             found = _refused(error.finding)
-        facts += found
-        for slot, fact in enumerate(found):
+        slot = 0
+        for fact in found:
             fact.member, fact.position, fact.slot = record.member, record.position, slot
             fact.record_sha256 = digest
             if rounded and fact.signed_sha256 is not None:
                 fact.case = replace(fact.case, findings=(*fact.case.findings, _ROUNDED))
-            if record.rebuilt:
-                rebuilt.append(fact)
-    _check_signatures(facts, policy, trials)
+            slot += 1  # noqa: SIM113 - most records hold one object, and `enumerate` is slow to start.
+        facts += found
+        if record.rebuilt:
+            rebuilt += found
+    _check_signatures(facts, policy)
     for fact in rebuilt:
         fact.case = _doubt_rebuilt(fact.case)
     return facts
-
-
-def _value_or_refusal(record: Record) -> tuple[Any, bool]:
-    try:
-        return value_of(record)
-    except strict_json.RefusedError as error:
-        return error.finding, False
 
 
 def _refused(finding: Finding) -> list[Fact]:
     return [Fact(Case(None, (finding,)))]
 
 
-def _check_signatures(facts: list[Fact], policy: Policy, trials: dict[Case, _Trial]) -> None:
+def _check_signatures(facts: list[Fact], policy: Policy) -> None:
+    trials: dict[Case, _Trial] = {}
     for fact in facts:
         if fact.seal is None:
             continue

@@ -37,9 +37,10 @@ def parse(value: Any) -> int | None:
         since = datetime.fromisoformat(value.upper()) - _EPOCH
     except ValueError:
         return _leap_second(value) if value[17:19] == "60" else None
-    if not _FIRST_DAY <= since.days <= _LAST_DAY:
+    days = since.days
+    if not _FIRST_DAY <= days <= _LAST_DAY:
         return None
-    return since.days * DAY + since.seconds * SECOND + since.microseconds
+    return (days * 86_400 + since.seconds) * SECOND + since.microseconds
 
 
 def _leap_second(value: str) -> int | None:

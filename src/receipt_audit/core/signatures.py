@@ -92,14 +92,18 @@ def decode_base64(text: Any) -> bytes | None:
     """Decode base64url or base64, padded or not. Anything else gives None."""
     if type(text) is not str:
         return None
+    if len(text) % 4:
+        text += "=" * (-len(text) % 4)
     try:
         alphabet = None if "+" in text or "/" in text else b"-_"
-        return pybase64.b64decode(text + "=" * (-len(text) % 4), alphabet, True)
+        return pybase64.b64decode(text, alphabet, ignorechars=b"")
     except ValueError:
         return None
 
 
 def decode_canonical_base64(text: Any) -> bytes | None:
     """Decode padded base64 in the only spelling that its bytes have."""
-    data = decode_base64(text)
-    return data if data is not None and pybase64.b64encode_as_string(data) == text else None
+    try:
+        return pybase64.b64decode(text, None, True, canonical=True) if type(text) is str else None
+    except ValueError:
+        return None

@@ -4,6 +4,7 @@ import json
 import math
 import re
 from decimal import Decimal
+from itertools import chain
 from typing import Any
 
 import jiter
@@ -40,7 +41,7 @@ def parse(data: bytes) -> tuple[Any, bool]:
     except ValueError as error:
         value = _parse_refused(data, str(error))
     # This loop runs for every value of a store, so it is flat, and only looks.
-    nodes, containers = [value], 0
+    nodes, containers, odd = [value], 0, None
     for node in nodes:
         if type(node) is str:
             continue
@@ -50,21 +51,20 @@ def parse(data: bytes) -> tuple[Any, bool]:
         elif type(node) is list:
             nodes += node
             containers += 1
-        elif node is not None and not _prints_alike(node):
-            break
-    else:
-        if containers <= limits.DEPTH:
-            return value, False
+        elif (  # A number that orjson and ECMAScript would write differently.
+            node.is_integer() or not (1e-5 <= abs(node) < 2.0**53 or abs(node) < 1e-6)
+            if type(node) is float
+            else type(node) is int and not -_EXACT < node < _EXACT
+        ):
+            odd = odd or set()
+            odd.add(id(node))
+    if containers > limits.DEPTH:
+        _refuse_depth(value)
+    if not odd:
+        return value, False
     holder = [value]
-    rounded = _to_binary64(holder, 0)
+    rounded = _to_binary64([holder, *nodes], odd)
     return holder[0], rounded
-
-
-def _prints_alike(number: float) -> bool:
-    """Tell whether orjson and ECMAScript write a number, or a boolean, the same way."""
-    if type(number) is float:
-        return (1e-5 <= abs(number) < _EXACT or abs(number) < 1e-6) and not number.is_integer()
-    return -_EXACT < number < _EXACT
 
 
 def _parse_refused(data: bytes, reason: str) -> Any:
@@ -99,21 +99,26 @@ def _unique_members(pairs: list[tuple[str, Any]]) -> Json:
     return members
 
 
-def _to_binary64(node: Any, depth: int) -> bool:
-    """Mend numbers in place and enforce the depth."""
-    if depth > limits.DEPTH:
-        raise RefusedError(Code.RECORD_TOO_DEEP())
+def _refuse_depth(value: Any) -> None:
+    level = [value]
+    for _ in range(limits.DEPTH):
+        members = chain.from_iterable(
+            node.values() if type(node) is dict else node for node in level
+        )
+        if not (level := [node for node in members if type(node) is dict or type(node) is list]):
+            return
+    raise RefusedError(Code.RECORD_TOO_DEEP())
+
+
+def _to_binary64(nodes: list[Any], odd: set[int]) -> bool:
+    """Mend in place the numbers with these identities. Tell whether an integer lost digits."""
     rounded = False
-    for place, value in node.items() if type(node) is dict else enumerate(node):
-        kind = type(value)
-        if kind is str:
-            continue
-        if kind is dict or kind is list:
-            if _to_binary64(value, depth + 1):
-                rounded = True
-        elif value is not None and not _prints_alike(value):
-            node[place] = number = _number(value)
-            rounded = rounded or (kind is int and Decimal(repr(number)) != value)
+    for node in nodes:
+        if type(node) is dict or type(node) is list:
+            for place, value in node.items() if type(node) is dict else enumerate(node):
+                if id(value) in odd:
+                    node[place] = number = _number(value)
+                    rounded = rounded or (type(value) is int and Decimal(repr(number)) != value)
     return rounded
 
 

@@ -40,10 +40,12 @@ def hash_hex(value: Any) -> str | None:
     """Return 32 bytes of hex (any case, `0x` optional) in lower case, and None for all else."""
     if type(value) is not str:
         return None
-    if len(value) == 66 and value.startswith(("0x", "0X")):
+    if len(value) != 64:
+        if len(value) != 66 or value[:2] not in ("0x", "0X"):
+            return None
         value = value[2:]
     try:
-        return unhexlify(value).hex() if len(value) == 64 else None
+        return unhexlify(value).hex()
     except ValueError:
         return None
 

@@ -10,6 +10,7 @@ from msgspec.structs import astuple
 from receipt_audit.core.facts import Case, Fact
 from receipt_audit.core.judge import stale
 from receipt_audit.core.limits import MIB
+from receipt_audit.core.profiles import is_evidence
 from receipt_audit.engine import columns, parts
 from receipt_audit.engine.columns import LABEL
 from receipt_audit.engine.job import Job, Shard
@@ -40,8 +41,8 @@ class Writer:
         self._cases: dict[Case, int] = {}
         self._rows = self._bytes = self._unconverted_bytes = 0
         self.written: dict[str, FactsPart] = {}
-        #: The parts that hold each source's facts.
-        self.parts_of: dict[str, tuple[str, ...]] = {}
+        #: For each source: its receipts, its pieces of evidence, and the parts that hold them.
+        self.stored: dict[str, tuple[int, int, tuple[str, ...]]] = {}
 
     def add(self, facts: list[Fact], sources: list[str], record_bytes: int) -> None:
         self._facts += facts
@@ -56,12 +57,13 @@ class Writer:
         self._convert()
         if not self._batches:
             return
-        table = pa.Table.from_batches(self._batches).combine_chunks()
+        table = pa.Table.from_batches(self._batches)
+        case_of = columns.ints(table["case"])
         table = pa.table(
-            {f.name: table[f.name].cast(f.type) for f in FACTS if f.name != "case"}
-            | {"case": columns.encoded(self._cases, columns.ints(table["case"]))}
+            {f.name: columns.whole(table[f.name]).cast(f.type) for f in FACTS if f.name != "case"}
+            | {"case": columns.encoded(self._cases, case_of)}
         )
-        data = parts.to_parquet(table)
+        data = parts.to_parquet(table, public=False)
         digest = sha256(memoryview(data)).hexdigest()
         files.write(
             runs.facts_address(self._job.scratch, digest),
@@ -69,8 +71,12 @@ class Writer:
         )
         kinds = tuple(sorted({case.kind or "" for case in self._cases}))
         self.written[digest] = FactsPart(table.num_rows, table.nbytes, kinds)
-        for source in columns.labels(table["source"])[1][:-1]:
-            self.parts_of[source] = (*self.parts_of.get(source, ()), digest)
+        source_of, sources = columns.labels(table["source"])
+        evidence = np.array([is_evidence(case.kind) for case in self._cases])[case_of]
+        counts = np.bincount(source_of * 2 + evidence, minlength=2 * len(sources)).reshape(-1, 2)
+        for source, (receipts, others) in zip(sources[:-1], counts.tolist(), strict=False):
+            before = self.stored.get(source, (0, 0, ()))
+            self.stored[source] = before[0] + receipts, before[1] + others, (*before[2], digest)
         self._batches, self._cases, self._rows, self._bytes = [], {}, 0, 0
 
     def _convert(self) -> None:
@@ -82,7 +88,7 @@ class Writer:
         numbers = [self._cases.setdefault(case, len(self._cases)) for case in values["case"]]
         batch = pa.record_batch(
             {
-                f.name: pa.array(values[f.name], TEXT if f.type == LABEL else f.type)
+                f.name: _column(values[f.name], TEXT if f.type == LABEL else f.type)
                 for f in _ATTRIBUTES
             }
             | {"source": pa.array(self._sources, TEXT), "case": pa.array(numbers, COUNT)}
@@ -91,6 +97,12 @@ class Writer:
         self._rows += batch.num_rows
         self._bytes += batch.nbytes
         self._facts, self._sources, self._unconverted_bytes = [], [], 0
+
+
+def _column(values: tuple[object, ...], kind: pa.DataType) -> pa.Array:
+    """Most formats leave most attributes empty."""
+    empty = values[0] is None and values.count(None) == len(values)
+    return pa.nulls(len(values), kind) if empty else pa.array(values, kind)
 
 
 def read(address: str, names: Sequence[str]) -> pa.Table:

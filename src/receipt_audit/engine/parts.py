@@ -13,8 +13,12 @@ from receipt_audit.storage import files, runs
 _DICTIONARY_BYTES = 256 << 20
 
 
-def to_parquet(table: pa.Table, compression: Any = "zstd") -> pa.Buffer:
-    """Labels stay dictionary-encoded on their way out, and every reader sees plain text."""
+def to_parquet(table: pa.Table, *, public: bool = True) -> pa.Buffer:
+    """Labels stay dictionary-encoded on their way out, and every reader sees plain text.
+
+    What only we read has its texts apart from their lengths, which zstd packs twice as fast.
+    """
+    texts = [] if public else [field.name for field in table.schema if field.type == TEXT]
     paths = {
         field.name: f"{field.name}.list.element" if pa.types.is_list(field.type) else field.name
         for field in table.schema
@@ -29,7 +33,8 @@ def to_parquet(table: pa.Table, compression: Any = "zstd") -> pa.Buffer:
         row_group_size=1 << 22,
         use_dictionary=list(paths.values()),
         dictionary_pagesize_limit=_DICTIONARY_BYTES,
-        compression=compression,
+        compression="zstd",
+        column_encoding=dict.fromkeys(texts, "DELTA_LENGTH_BYTE_ARRAY"),
         write_statistics=[
             field.name for field in table.schema if pa.types.is_timestamp(field.type)
         ],

@@ -2,21 +2,19 @@
 
 import time
 from collections.abc import Iterator
+from itertools import accumulate
 
 import msgspec
 
 from receipt_audit.archives.reader import ArchiveReader, ChangedError
-from receipt_audit.core.examine import batches, examine
+from receipt_audit.core.examine import BATCH_BYTES, BATCH_RECORDS, examine_batch
 from receipt_audit.core.facts import Record
-from receipt_audit.core.limits import MIB
-from receipt_audit.core.profiles import is_evidence
 from receipt_audit.core.text import printable
 from receipt_audit.engine.facts_table import Writer
 from receipt_audit.engine.job import Assignment, Job, Mark, PieceResult
 from receipt_audit.errors import StorageError
 from receipt_audit.storage import files
 
-_BATCH_BYTES, _BATCH_RECORDS = MIB, 1000
 _RETRY_AFTER_SECONDS = (0.2, 1.0)
 
 
@@ -35,29 +33,22 @@ class _Examiner:
         self._policy = job.policy
         self.writer = Writer(job)
         self._records: list[Record] = []
-        self._results: list[PieceResult] = []
+        self._sources: list[str] = []
         self._bytes = 0
 
-    def add(self, records: list[Record], result: PieceResult) -> None:
-        result.records += len(records)
+    def add(self, records: list[Record], source: str) -> None:
         self._records += records
-        self._results += [result] * len(records)
+        self._sources += [source] * len(records)
         self._bytes += sum([len(record.data) for record in records])
-        if self._bytes >= _BATCH_BYTES // 2 or len(self._records) >= _BATCH_RECORDS:
+        if self._bytes >= BATCH_BYTES or len(self._records) >= BATCH_RECORDS:
             self.flush()
 
     def flush(self) -> None:
-        facts, sources, results = examine(self._records, self._policy), [], iter(self._results)
-        for fact in facts:
-            if not fact.slot:  # The first fact of the next record.
-                result = next(results)
-            if is_evidence(fact.case.kind):
-                result.evidence += 1
-            else:
-                result.receipts += 1
-            sources.append(result.source)
+        facts, sources = examine_batch(self._records, self._policy), self._sources
+        if len(facts) > len(sources):  # Each record's first fact has slot 0.
+            sources = [sources[n - 1] for n in accumulate(not fact.slot for fact in facts)]
         self.writer.add(facts, sources, self._bytes)
-        self._records, self._results, self._bytes = [], [], 0
+        self._records, self._sources, self._bytes = [], [], 0
 
 
 def verify_task(job: Job, index: int) -> None:
@@ -69,7 +60,8 @@ def verify_task(job: Job, index: int) -> None:
     examiner.flush()
     examiner.writer.flush()
     for result in results:
-        result.parts = examiner.writer.parts_of.get(result.source, ())
+        if (stored := examiner.writer.stored.get(result.source)) is not None:
+            result.receipts, result.evidence, result.parts = stored
     mark = Mark(results, examiner.writer.written)
     files.write(files.join(job.marks, name), msgspec.msgpack.encode(mark))
 
@@ -82,7 +74,8 @@ def _read_with_retries(job: Job, assignment: Assignment, examiner: _Examiner) ->
         reader = ArchiveReader(assignment.path, job.receipt_at, assignment.piece, listed)
         try:
             for batch in _batches(reader):
-                examiner.add(batch, result)
+                result.records += len(batch)
+                examiner.add(batch, result.source)
         except _ReadFailedError as error:
             if not error.may_pass or attempt == len(_RETRY_AFTER_SECONDS):
                 return PieceResult(assignment.id, "", failure=printable(str(error)))
@@ -99,6 +92,6 @@ def _read_with_retries(job: Job, assignment: Assignment, examiner: _Examiner) ->
 
 def _batches(reader: ArchiveReader) -> Iterator[list[Record]]:
     try:
-        yield from batches(reader, _BATCH_BYTES)
+        yield from reader.batches()
     except StorageError as error:
         raise _ReadFailedError(error) from None

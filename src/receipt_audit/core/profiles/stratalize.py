@@ -1,5 +1,6 @@
 """Stratalize's governed settlement receipts (GSR-JCS-1) and completion receipts (ACR-JCS-1)."""
 
+from functools import lru_cache
 from hashlib import sha256
 from typing import Any
 
@@ -23,12 +24,6 @@ _BLANK_SIGNATURE = {"value": None, "signed_at": None}
 _BLANK_ANCHOR = {"digest": "", "anchor_tx_hash": None, "anchor_status": "pending"}
 _ROOTS = {"steps": "step_receipts_merkle_root", "scopes": "scope_decisions_merkle_root"}
 
-_LAID_OUT = {kind: Code.SCHEMA_VALID(rule=name) for kind, name in _PROFILE_IDS.items()}
-_DIGEST_MATCHES = Code.DIGEST_MATCHES(field="/anchor/digest")
-_DIGEST_MISMATCH = Code.DIGEST_MISMATCH(field="/anchor/digest")
-_UNSIGNED_NOTES = {
-    name: Code.MEMBERS_UNSIGNED(field=f"/{name}", rule="GSR-JCS-1") for name in _UNSIGNED_IN_GSR
-}
 _NO_SIGNATURE = Code.SIGNATURE_INVALID(
     "The signature is missing, or is not 3,309 bytes in base64url.", field="/signature/value"
 )
@@ -75,37 +70,60 @@ def _examine(kind: str, receipt: Json, unsigned: tuple[str, ...]) -> Fact:
         finding = broken("signature and anchor must be objects.", rule=_PROFILE_IDS[kind])
         return Fact(Case(kind, (finding,)), receipt_id)
 
-    findings = [_LAID_OUT[kind]]
-    key_id, algorithm = label(signature.get("signer")), label(signature.get("algorithm"))
-    if key_id is None or algorithm is None or algorithm == ED25519:
-        detail = "signature must name its signer, and the algorithm ML-DSA-65."
-        findings = [broken(detail, "/signature", _PROFILE_IDS[kind])]
     content = receipt.copy()
     content["signature"], content["anchor"] = signature | _BLANK_SIGNATURE, anchor | _BLANK_ANCHOR
+    left_out: tuple[str, ...] = ()
     for name in unsigned:
         if name in content and content.pop(name) is not None:
-            findings.append(_UNSIGNED_NOTES[name])
+            left_out += (name,)
+    key_id, algorithm = label(signature.get("signer")), label(signature.get("algorithm"))
     try:
         message = canonical.jcs(content)
     except canonical.NoCanonicalFormError as error:
-        findings.append(Code.CANONICAL_IMPOSSIBLE(str(error)))
-        return Fact(Case(kind, tuple(findings), key_id, algorithm), receipt_id)
+        findings = (
+            *_layout(kind, key_id, algorithm, left_out),
+            Code.CANONICAL_IMPOSSIBLE(str(error)),
+        )
+        return Fact(Case(kind, findings, key_id, algorithm), receipt_id)
 
     digest = sha256(message).hexdigest()
-    findings.append(_DIGEST_MATCHES if digest == anchor.get("digest") else _DIGEST_MISMATCH)
-    value = decode_base64(signature.get("value"))
-    seal = None
-    if not value or (algorithm == ML_DSA and len(value) != SIGNATURE_BYTES[ML_DSA]):
-        findings.append(_NO_SIGNATURE)
-    elif key_id is not None and algorithm != ED25519:
-        seal = value, message
-    pending = anchor.get("anchor_status") == "pending"
-    case = Case(kind, tuple(findings), key_id, algorithm, seal is not None, None, pending)
+    value = decode_base64(signature.get("value")) or b""
+    matches, pending = digest == anchor.get("digest"), anchor.get("anchor_status") == "pending"
+    case = _case(kind, key_id, algorithm, left_out, matches, len(value), pending)
+    signed_at = instants.parse(signature.get("signed_at"))
     fact = Fact(
-        case, receipt_id or digest, digest, instants.parse(signature.get("signed_at")), seal
+        case, receipt_id or digest, digest, signed_at, (value, message) if case.signed else None
     )
     fact.anchor_tx = hash_hex(anchor.get("anchor_tx_hash"))
     return fact
+
+
+def _layout(
+    kind: str, key_id: str | None, algorithm: str | None, left_out: tuple[str, ...]
+) -> Findings:
+    layout = Code.SCHEMA_VALID(rule=_PROFILE_IDS[kind])
+    if key_id is None or algorithm is None or algorithm == ED25519:
+        detail = "signature must name its signer, and the algorithm ML-DSA-65."
+        layout = broken(detail, "/signature", _PROFILE_IDS[kind])
+    return layout, *(Code.MEMBERS_UNSIGNED(field=f"/{name}", rule="GSR-JCS-1") for name in left_out)
+
+
+@lru_cache(maxsize=1024)
+def _case(
+    kind: str,
+    key_id: str | None,
+    algorithm: str | None,
+    left_out: tuple[str, ...],
+    digest_matches: bool,
+    signature_bytes: int,
+    pending: bool,
+) -> Case:
+    digest = Code.DIGEST_MATCHES if digest_matches else Code.DIGEST_MISMATCH
+    findings = (*_layout(kind, key_id, algorithm, left_out), digest(field="/anchor/digest"))
+    signed = key_id is not None and algorithm != ED25519
+    if not signature_bytes or (algorithm == ML_DSA and signature_bytes != SIGNATURE_BYTES[ML_DSA]):
+        findings, signed = (*findings, _NO_SIGNATURE), False
+    return Case(kind, findings, key_id, algorithm, signed, pending=pending)
 
 
 def output_hash(value: Any) -> str | None:
