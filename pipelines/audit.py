@@ -58,10 +58,13 @@ def audit(request: Request) -> Iterator[Run]:
         found = []
         runs.open_run(out)
     with ExitStack() as stack:
-        if request.dry_run:
-            scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="receipt-audit-"))
-        else:
-            scratch = stack.enter_context(_output_folder(out))
+
+        def temporary_folder() -> str:
+            return stack.enter_context(tempfile.TemporaryDirectory(prefix="receipt-audit-"))
+
+        scratch = (
+            temporary_folder() if request.dry_run else stack.enter_context(_output_folder(out))
+        )
         previous = runs.head(out)
         if request.command == "backfill" and previous is not None:
             request = replace(
@@ -79,6 +82,7 @@ def audit(request: Request) -> Iterator[Run]:
             extraction_digest(policy, at),
             previous,
             request.workers or (_CLUSTER_WORKERS if request.on_cluster else _cores()),
+            None if request.on_cluster else temporary_folder(),
         )
         try:
             run = _perform(request, job, run_id, found)

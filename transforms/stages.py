@@ -1,4 +1,4 @@
-"""The engine's stages as PTransforms. Elements are task numbers; rows travel through files.
+"""The engine's stages as PTransforms. Elements are numbered tickets; rows travel through files.
 
 Only Create, FlatMap and GroupByKey are used, in one line with one leaf: the DaskRunner gets
 tagged outputs, Partition, Reshuffle and further leaves wrong without a word.
@@ -18,20 +18,19 @@ Ticket = tuple[int, int]
 class VerifyArchives(beam.PTransform):  # type: ignore[misc]
     """Read and verify each task's pieces of the archives."""
 
-    def __init__(self, job: JobFile, reading_tasks: int, workers: int) -> None:
+    def __init__(self, job: JobFile, reading_tasks: int, tickets: int) -> None:
         super().__init__()
-        self._job, self._reading_tasks, self._workers = job, reading_tasks, workers
+        self._job, self._reading_tasks, self._tickets = job, reading_tasks, tickets
 
     def expand(self, pipeline: Any) -> Any:
-        # Dask keeps the partitions that a graph starts with, so start with one for each worker.
-        numbers = pipeline | "Tasks" >> beam.Create(range(max(self._reading_tasks, self._workers)))
+        numbers = pipeline | "Tickets" >> beam.Create(range(self._tickets))
         return numbers | "Run" >> beam.FlatMap(_verify, self._job, self._reading_tasks)
 
 
 class RunStage(beam.PTransform):  # type: ignore[misc]
     """Wait for the stage before, then run each task of this one. With no stage, gather.
 
-    Every task gives a ticket to every task of the next stage, so grouping them is the barrier.
+    Each ticket of one stage hands on every ticket of the next, so grouping them is the barrier.
     """
 
     def __init__(self, job: JobFile, stage: int | None = None) -> None:
@@ -53,7 +52,7 @@ def _verify(index: int, job: JobFile, reading_tasks: int) -> Iterator[Ticket]:
 
 def _run(task: Any, job: JobFile, stage: int | None) -> Iterator[Ticket]:
     following = (
-        stages.gather(job.load()) if stage is None else stages.run_task(job.load(), stage, task[0])
+        stages.gather(job.load()) if stage is None else stages.run_stage(job.load(), stage, task[0])
     )
     for index in range(following):
         yield index, task[0]

@@ -8,11 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from receipt_audit.engine.columns import Ints, buckets_of
+from receipt_audit.engine.columns import LABEL, Ints, buckets_of
 from receipt_audit.engine.job import Job, Layout
+from receipt_audit.schemas.tables import TEXT
 from receipt_audit.storage import files
 
 _ROW_BITS = 32
+_SHORT_DICTIONARY = 256
 
 
 class Channel(NamedTuple):
@@ -29,13 +31,13 @@ class Channel(NamedTuple):
             return
         table = self.table(columns).unify_dictionaries().combine_chunks()
         if count > 1:
-            table = table.take(
+            table = _with_long_dictionaries_spelt_out(table, count).take(
                 np.argsort(receivers.astype(np.min_scalar_type(count)), kind="stable")
             )
         (batch,) = table.to_batches()
         sink, start = pa.BufferOutputStream(), 0
         options = pa.ipc.IpcWriteOptions(compression="zstd" if files.is_remote(job.work) else None)
-        with pa.ipc.new_file(sink, self.schema, options=options) as writer:
+        with pa.ipc.new_file(sink, batch.schema, options=options) as writer:
             for rows in np.bincount(receivers, minlength=count).tolist():
                 writer.write_batch(batch.slice(start, rows))
                 start += rows
@@ -60,13 +62,23 @@ class Channel(NamedTuple):
         for name in files.names(folder):
             address = files.join(folder, name)
             with files.open_arrow(address) as file, files.translated("read", address):
-                batches.append(pa.ipc.open_file(file).get_batch(receiver))
-        batches = [batch for batch in batches if batch.num_rows]
+                batch = pa.ipc.open_file(file).get_batch(receiver)
+            if batch.num_rows:
+                batches.append(batch if batch.schema == self.schema else batch.cast(self.schema))
         return (
             pa.Table.from_batches(batches, self.schema).unify_dictionaries()
             if batches
             else self.schema.empty_table()
         )
+
+
+def _with_long_dictionaries_spelt_out(table: pa.Table, receivers: int) -> pa.Table:
+    """Each receiver loads each sender's whole dictionary, so it could come to hold the store's."""
+    most = max(table.num_rows // receivers, _SHORT_DICTIONARY)
+    for index, column in enumerate(table.columns):
+        if column.type == LABEL and len(column.chunk(0).dictionary) > most:
+            table = table.set_column(index, table.field(index).name, column.cast(TEXT))
+    return table
 
 
 def refs_of(shard: int, rows: int) -> Ints:

@@ -36,6 +36,8 @@ class Job:
     extraction: str
     previous: Run | None
     workers: int
+    #: A local folder through which the workers take their tasks. A cluster has none.
+    queue: str | None
 
     @property
     def is_published(self) -> bool:

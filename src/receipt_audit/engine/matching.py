@@ -71,15 +71,17 @@ def link(job: Job, shape: Layout, _: Tally, shard: int) -> None:
         ) & columns.present(keys[topic.key])
         if topic is match.RECEIPT and witnessing.OUTCOME not in shape.kinds:
             wanted &= columns.flags(judged["shared"])
-        selections[topic.name] = (topic.key, wanted)
+        selections[topic.name] = (topic.key, wanted, topic.reads_bodies)
     for name in match.STANDING_KINDS if "mandate" in selections else ():
-        selections[f"standing-{name}"] = ("id", columns.where(kind, {name}.__contains__))
-    if not any(wanted.any() for _, wanted in selections.values()) and LEAVES not in shape.kinds:
+        selections[f"standing-{name}"] = ("id", columns.where(kind, {name}.__contains__), True)
+    selections = {name: chosen for name, chosen in selections.items() if chosen[1].any()}
+    if not selections and LEAVES not in shape.kinds:
         return
 
-    facts = facts_table.read_shard(
-        job, shard, ["signed_sha256", "signed_at", "output_hash", "body", "steps", "id"]
-    )
+    names = ["signed_sha256", "signed_at", "output_hash", "steps", "id"]
+    any_bodies = any(with_bodies for *_, with_bodies in selections.values())
+    facts = facts_table.read_shard(job, shard, [*names, "body"] if any_bodies else names)
+    no_bodies = pa.nulls(facts.num_rows, pa.large_binary())
     parties = pa.table(
         {
             "ref": refs_of(shard, facts.num_rows),
@@ -87,11 +89,12 @@ def link(job: Job, shape: Layout, _: Tally, shard: int) -> None:
             "integrity": integrity,
             "issuer": columns.spread([judgement.issuer for judgement in judgements], numbers),
             "digest": facts["signed_sha256"],
-            **{name: facts[name] for name in ("signed_at", "output_hash", "body")},
+            **{name: facts[name] for name in ("signed_at", "output_hash")},
         }
     )
-    for name, (key, wanted) in selections.items():
+    for name, (key, wanted, with_bodies) in selections.items():
         keyed = parties.append_column("key", (facts if key == "id" else keys)[key].cast(TEXT))
+        keyed = keyed.append_column("body", facts["body"] if with_bodies else no_bodies)
         _parties(name).send_by_key(job, shape, str(shard), keyed.filter(wanted), "key")
     if LEAVES in shape.kinds:
         valid_gsr = columns.where(kind, {"gsr"}.__contains__) & columns.where(

@@ -1,6 +1,5 @@
 """Plan a run: which archives to read, in which pieces, and which task reads each piece."""
 
-import heapq
 import math
 import os
 from collections.abc import Callable, Iterable
@@ -19,8 +18,9 @@ from receipt_audit.errors import LedgerError, StorageError
 from receipt_audit.storage import files, runs, upkeep
 
 # Costs are in bytes of plain JSON Lines that take as long to verify.
-_TASK_COST = (2 * MIB, 512 * MIB)
-_TASKS_PER_WORKER = 4
+_LEAST_COST, _MOST_COST = 2 * MIB, 512 * MIB
+#: Of one worker's work, the last tasks are 1/128, and a compressed file over 1/4 is shared.
+_FINEST_SHARE, _STRIPED_SHARE = 128, 4
 _COST_TO_OPEN = 2048
 _COST_TO_OPEN_REMOTE = 256 * 1024
 _BYTES_HASHED_PER_COST = 30
@@ -102,54 +102,53 @@ def cost_of(archives: Iterable[Archive]) -> int:
 def assign(
     job: Job, archives: list[Archive], *, resume: bool
 ) -> tuple[list[list[Assignment]], Mark]:
-    """Cut the archives to read into pieces, and deal those into tasks of equal cost.
+    """Cut the archives to read into pieces, and pack those into tasks.
 
-    The embedded runner deals tasks round-robin and never rebalances, hence the equal costs.
-    Returns the tasks, and the pieces that a killed run already finished.
+    Workers take the tasks in order. Each is a share of the work that is left, so the last are
+    short and the workers end together. Returns the tasks, and what a killed run already finished.
     """
-    pending = [archive for archive in archives if archive.status == "read"]
-    total = cost_of(pending)
-    task_cost = min(max(total // (job.workers * _TASKS_PER_WORKER), _TASK_COST[0]), _TASK_COST[1])
+    pending = sorted((a for a in archives if a.status == "read"), key=_cost, reverse=True)
+    total = left = cost_of(pending)
+    least = min(max(total // (job.workers * _FINEST_SHARE), _LEAST_COST), _MOST_COST // 8)
+
+    def share() -> int:
+        return min(max(left // (2 * job.workers - 1), least), _MOST_COST)
+
     finished = _finished(job) if resume else Mark([], {})
     done = {result.id: result for result in finished.pieces}
-    assignments, resumed = [], []
+    tasks: list[list[Assignment]] = []
+    resumed, room = [], 0
     for archive in pending:
-        pieces = _pieces(job, archive, task_cost, total)
+        pieces = _pieces(job, archive, least if _cost(archive) > share() else None, total)
         archive.pieces = tuple(piece.id for piece in pieces)
-        assignments += [piece for piece in pieces if piece.id not in done]
-        resumed += [done[piece.id] for piece in pieces if piece.id in done]
-    rounds = math.ceil(sum(piece.cost for piece in assignments) / task_cost / job.workers)
-    wanted = rounds * job.workers if total > _TASK_COST[0] else 1
-    tasks: list[list[Assignment]] = [[] for _ in range(min(wanted, len(assignments)))]
-    # Each piece goes to the least loaded worker, and there to its least loaded task.
-    workers = [(0, worker) for worker in range(min(job.workers, len(tasks)))]
-    loads = [
-        [(0, task) for task in range(worker, len(tasks), job.workers)] for _, worker in workers
-    ]
-    for piece in sorted(assignments, key=lambda piece: -piece.cost):
-        worker_load, worker = workers[0]
-        task_load, task = loads[worker][0]
-        tasks[task].append(piece)
-        heapq.heapreplace(workers, (worker_load + piece.cost, worker))
-        heapq.heapreplace(loads[worker], (task_load + piece.cost, task))
+        for piece in pieces:
+            if piece.id in done:
+                resumed.append(done[piece.id])
+            else:
+                if piece.cost > room:
+                    tasks.append([])
+                    room = share()
+                tasks[-1].append(piece)
+                room -= piece.cost
+            left -= piece.cost
     for pieces in tasks:
         pieces.sort(key=lambda piece: (piece.path, piece.piece))
     return tasks, Mark(resumed, finished.parts)
 
 
-def _pieces(job: Job, archive: Archive, task_cost: int, total: int) -> list[Assignment]:
+def _pieces(job: Job, archive: Archive, piece_cost: int | None, total: int) -> list[Assignment]:
     size, cost = archive.size or 0, _cost(archive)
     shares = [(Piece(), cost)]
-    if cost > task_cost:
+    if piece_cost is not None:
         try:
             by_bytes = splits_by_bytes(archive.path)
         except StorageError:
             by_bytes = False
         if by_bytes:
-            count = math.ceil(cost / task_cost)
+            count = math.ceil(cost / piece_cost)
             shares = [(Piece(number, count, True), cost // count) for number in range(count)]
             shares.append((Piece(count, count, True), size // _BYTES_HASHED_PER_COST))
-        elif cost * job.workers * _TASKS_PER_WORKER > total:
+        elif cost * job.workers * _STRIPED_SHARE > total:
             count = min(job.workers, _MOST_STRIPES)
             shares = [(Piece(number, count), cost // count) for number in range(count)]
     identity = (

@@ -10,6 +10,7 @@ from receipt_audit.engine import (
     gathering,
     judging,
     matching,
+    queue,
     spreading,
     verifying,
     witnessing,
@@ -49,26 +50,30 @@ STAGES = (
 )
 
 
-def verify(job: Job, index: int, reading_tasks: int) -> None:
-    if index < reading_tasks:
-        verifying.verify_task(job, index)
+def verify(job: Job, ticket: int, reading_tasks: int) -> None:
+    queue.serve(job, "verify", ticket, reading_tasks, partial(verifying.verify_task, job))
 
 
 def gather(job: Job) -> int:
-    """Return the number of tasks of the first stage."""
+    """Return the number of tickets for the first stage."""
     with _once(job, "gather") as tally:
         if tally is not None:
             job.save("layout", gathering.gather(job, tally))
-    return task_count(job, job.load("layout", Layout), 0)
+    return queue.tickets(job, task_count(job, job.load("layout", Layout), 0))
 
 
-def run_task(job: Job, stage: int, index: int) -> int:
-    """Run one task. Return the number of tasks of the next stage."""
+def run_stage(job: Job, stage: int, ticket: int) -> int:
+    """Run a ticket's tasks. Return the number of tickets for the next stage."""
     layout = job.load("layout", Layout)
+    tasks = task_count(job, layout, stage)
+    queue.serve(job, str(stage), ticket, tasks, partial(run_task, job, layout, stage))
+    return queue.tickets(job, task_count(job, layout, stage + 1))
+
+
+def run_task(job: Job, layout: Layout, stage: int, index: int) -> None:
     with _once(job, f"{stage}-{index}") as tally:
         if tally is not None and layout.shards:
             STAGES[stage].run(job, layout, tally, index)
-    return task_count(job, layout, stage + 1)
 
 
 def task_count(job: Job, layout: Layout, stage: int) -> int:

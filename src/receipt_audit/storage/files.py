@@ -80,12 +80,13 @@ def open_input(address: str) -> BinaryIO:
 
 
 def open_arrow(address: str) -> "pa.NativeFile":
+    """Not by memory map: for a few rows, the kernel would map megabytes of each file."""
     import pyarrow as pa
 
     if is_remote(address):
         return cast("pa.NativeFile", open_input(address))
     with translated("read", address):
-        return pa.memory_map(address)
+        return pa.OSFile(address)
 
 
 def prefetch(file: BinaryIO, offset: int, size: int) -> None:

@@ -36,6 +36,8 @@ class Topic(NamedTuple):
     rules: tuple[Rule, ...]
     #: ...unless its receipts are also held against each other.
     among_receipts: bool = False
+    #: Whether a rule reads `Party.body`, which is most of what there is to move.
+    reads_bodies: bool = True
 
 
 _SIGNED = tuple(profile.name for profile in RECEIPT_PROFILES.values() if profile.family)
@@ -74,6 +76,7 @@ ROUNDS = (
             (),
             (store.single_use,),
             among_receipts=True,
+            reads_bodies=False,
         ),
     ),
     (Topic("mandate", "mandate_id", ("oati",), ("mandate",), (oati_mandate.mandate,)),),
