@@ -18,7 +18,8 @@ _ENVIRONMENT = {
     "no_grpc_proxy": LOOPBACK,
     "GRPC_VERBOSITY": "NONE",
     "OPENBLAS_NUM_THREADS": "1",
-    # glibc would hand each batch's memory back to the kernel, and fault it in again for the next.
+    # glibc and Arrow would hand each batch's memory back to the kernel, and fault it in again.
+    "MIMALLOC_PURGE_DELAY": "-1",
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(128 << 20),
 }

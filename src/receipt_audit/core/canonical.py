@@ -12,7 +12,8 @@ from receipt_audit.core.strict_json import AwkwardNumber
 
 _SORTED = orjson.OPT_SORT_KEYS
 _ASTRAL = re.compile(rb"[\xf0-\xf4]")
-_INDEX_MEMBER = re.compile(rb'":(?<=[0-9]":)')  # A name that ends in a digit may be an index.
+#: An object with an index among its sorted names starts with one whose first character is at most 9.
+_MAY_HAVE_INDEX = re.compile(rb'\{"[\x20-9\\]')
 _INDEX = re.compile(r"0|[1-9][0-9]{0,9}")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _LAST_INDEX = 2**32 - 2
@@ -40,7 +41,7 @@ def scorecompute(value: Any) -> bytes:
         text = jcs(value)
     except NoCanonicalFormError:
         return orjson.dumps(_escaped(_ordered(value, _ecmascript)), _awkward)
-    if _INDEX_MEMBER.search(text):
+    if _MAY_HAVE_INDEX.search(text):
         return orjson.dumps(_ordered(value, _ecmascript), _awkward)
     return text
 

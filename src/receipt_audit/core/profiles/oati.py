@@ -86,7 +86,8 @@ def _examine(kind: str, document: Json) -> Fact:
         signature_text = content["proof"].pop("signature", None)
     try:
         payload = canonical.jcs(content)
-        canonical.jcs(signature_text)
+        if type(signature_text) is not str or not signature_text.isascii():
+            canonical.jcs(signature_text)
     except canonical.NoCanonicalFormError as error:
         return Fact(Case(kind, (Code.CANONICAL_IMPOSSIBLE(str(error)),)), identifier)
     # The payload identifies the content, never the signature: anyone can flip an ES256 S.
@@ -101,7 +102,7 @@ def _examine(kind: str, document: Json) -> Fact:
         return Fact(Case(kind, tuple(findings)), identifier, digest)
     if (flaw := _proof_flaw(proof, created)) is not None:
         return Fact(Case(kind, (*findings, flaw)), identifier, digest, created)
-    body = None if findings else _body(document, proof)
+    body = None if findings else _body(document, payload)
     findings = findings or [
         _LAID_OUT,
         *_profile_layout(kind, document),
@@ -178,13 +179,15 @@ def _time_gap(document: Json, created: int) -> list[Finding]:
     return [Code.TIME_GAP_NOTED(field="/occurred_at")] if noted else []
 
 
-def _body(document: Json, proof: Json) -> bytes:
+def _body(document: Json, payload: bytes) -> bytes:
     """Keep what the rules read: no signature, and of the extensions only the profiles' own."""
     extensions = document.get("extensions", {})
     kept = {
         name: extensions[name] for name in ("commerce", "rwa") if type(extensions.get(name)) is dict
     }
-    brief = {"audience": proof["audience"], "created": proof["created"]}
+    if "extensions" in document and len(kept) == len(extensions):
+        return payload
+    brief = {"audience": document["proof"]["audience"], "created": document["proof"]["created"]}
     return canonical.jcs({**document, "proof": brief, "extensions": kept})
 
 
