@@ -199,7 +199,7 @@ class Bench:
 
     def variations(self):
         """GSR stores that are unlike the ordinary one, one worker, and the issuer's own libraries."""
-        folder = self.store("gsr", 200_000)
+        folder = self.store("gsr", 10**6)
         count = self.count
         show(f"GSR {count:,}: run", ordinary := self.run(folder, invalid=count // 1000))
         show(
@@ -212,7 +212,7 @@ class Bench:
             one := self.run(folder, "--workers", 1),
             two_are_faster=one.seconds / ordinary.seconds,
         )
-        strange = self.store("awkward", 200_000)
+        strange = self.store("awkward", 10**6)
         for name, timing in {
             "all invalid": self.run(converted(folder, "invalid"), invalid=count),
             "all unknown": self.run(folder, policy=strange / "policy.toml", valid=0),
@@ -235,9 +235,9 @@ class Bench:
             faster_than_peer=peer.seconds / ours.seconds,
         )
         sizes = {
-            "oati-ed25519": 300_000,
-            "oati-es256": 300_000,
-            "mixed": 200_000,
+            "oati-ed25519": 10**6,
+            "oati-es256": 10**6,
+            "mixed": 10**6,
             "attestation": 20_000,
             "acr-1000": 2000,
         }
