@@ -46,7 +46,8 @@ EXCEPTIONS = layout(
 )  # fmt: skip
 HISTORY = layout(
     profile=TEXT, receipt_id=TEXT, signed_sha256=TEXT, signed_at=TIME,
-    state=TEXT, since=TIME, owed=FLAG, sound=FLAG, integrity=TEXT, anchoring=pa.int8(), archive=TEXT,
+    state=TEXT, since=TIME, owed=FLAG, sound=FLAG, integrity=TEXT, anchoring=pa.int8(),
+    archive=TEXT, copies=TEXTS,
     first_seen_at=TIME, key_sha256=TEXT, appeared_at=TIME, unverified_record=TEXT,
 )  # fmt: skip
 WITNESSES = layout(witness=TEXT, subject=TEXT, time=TIME, tx_hash=TEXT, text=TEXT)

@@ -146,6 +146,36 @@ def test_an_unreadable_archive_is_no_deletion_and_hides_none(store):
     assert store.changes() == [("a", "missing"), ("b", "missing")]
 
 
+@pytest.mark.parametrize("survivor", range(3))
+def test_any_unread_copy_keeps_a_receipt_from_going_missing(store, survivor):
+    other, paths = store.put("other.jsonl", B), [store.put(f"{n}.jsonl", A, A) for n in range(3)]
+    store.run()
+    assert sorted(len(row["copies"]) for row in store.table("history")) == [0, 2]
+    kept = paths.pop(survivor)
+    store.run([other, *paths])  # A night on which it is unread does not make us forget the copy.
+    for path in paths:
+        path.unlink()
+    for _ in range(2):
+        store.run([other])
+        assert store.changes() == []
+    kept.unlink()
+    store.run([other])
+    assert store.changes() == [("a", "missing")]
+
+
+@pytest.mark.parametrize("forgery_comes_first", [False, True])
+def test_an_unread_forgery_hides_no_deletion(store, forgery_comes_first):
+    other = store.put("other.jsonl", B)
+    store.put("forged.jsonl", edited(A, "/signature/value", B["signature"]["value"]))
+    if forgery_comes_first:
+        store.run()
+    genuine = store.put("genuine.jsonl", A)
+    store.run([other, genuine] if forgery_comes_first else None)
+    genuine.unlink()
+    store.run([other])
+    assert store.changes() == [("a", "missing")]
+
+
 def test_a_run_over_other_paths_is_no_deletion_and_says_so(store):
     one, two = store.put("1.jsonl", A), store.put("2.jsonl", B)
     store.run()

@@ -78,6 +78,7 @@ def _history(versions: Versions) -> pa.Table:
         )
 
     anchoring = versions.tonight(versions.verdicts.anchoring, 0)
+    archive = versions.either("archive")
     return pa.table(
         {
             "profile": versions.profile,
@@ -100,7 +101,8 @@ def _history(versions: Versions) -> pa.Table:
             "anchoring": np.where(
                 here, anchoring, versions.before(columns.ints(old["anchoring"]), 0)
             ).astype(np.int8),
-            "archive": versions.either("archive"),
+            "archive": archive,
+            "copies": versions.copies(archive),
             "first_seen_at": columns.times(first_seen),
             "key_sha256": from_tonight(seen_tonight != NEVER, "key_sha256", "key_sha256"),
             "appeared_at": columns.times(
@@ -193,7 +195,7 @@ def _described(versions: pa.Table, *more: Any) -> Any:
 def _moves(versions: Versions, table: pa.Table) -> list[pa.Table]:
     """Verdicts and anchors that moved: of one version, or from a version to the one that replaced it."""
     ledger = versions.ledger
-    was_there = (versions.was == PRESENT) | (versions.was == UNREAD)
+    was_there = versions.was_there
     found = (versions.new_row >= 0) & versions.is_receipt
     stayed = found & (was_there | (versions.was == REWRITTEN) & versions.stripped)
     came = found & ~versions.of_same_receipt(stayed)

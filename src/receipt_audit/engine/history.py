@@ -18,6 +18,7 @@ from receipt_audit.core.profiles import PROFILES, RECEIPT_PROFILES
 from receipt_audit.engine import columns
 from receipt_audit.engine.columns import NEVER, Ints, Mask, any_in, at, pick
 from receipt_audit.engine.job import Job
+from receipt_audit.schemas.tables import TEXT
 
 STATES = ("present", "unread", "missing", "rewritten", "expired", "superseded")
 PRESENT, UNREAD, MISSING, REWRITTEN, EXPIRED, SUPERSEDED = range(len(STATES))
@@ -91,6 +92,8 @@ class Versions:
         new_row = np.where(best == NEVER, -1, best & 0xFFFFFFFF)
         exists = (old_row >= 0) | (new_row >= 0)
         self.old_row, self.new_row = old_row[exists], new_row[exists]
+        self._entry_of = np.cumsum(exists) - 1
+        self._tracked = tracked
 
         self.receipt = np.maximum(
             self.before(ledger.old_receipt, -1), self.tonight(ledger.new_receipt, -1)
@@ -102,7 +105,7 @@ class Versions:
         self.rank_before = self.before(_indexes(old["integrity"], INTEGRITIES), -1)
         self.rank = self.tonight(rank, -1)
         self.seen_before = self.before(columns.ints(old["first_seen_at"]), NEVER)
-        was_sound = self.before(columns.flags(old["sound"]), False)
+        self.was_sound = self.before(columns.flags(old["sound"]), False)
         forged = self.tonight(verdicts.forged, False)
         # The same content under a broken signature is not the receipt that was there, unless it
         # is only the policy that changed: the key that verified it is gone, or has just come.
@@ -111,13 +114,15 @@ class Versions:
         touched = np.where(
             self.seen_before != NEVER, same_key, ~self.tonight(ledger.same_bytes, False)
         )
-        self.stripped = forged & was_sound & touched
+        self.stripped = forged & self.was_sound & touched
         self.here = (self.new_row >= 0) & ~self.stripped
         self.sound = np.where(
             self.here,
             self.tonight(columns.present(new["signed_sha256"]), False) & ~forged,
-            was_sound,
+            self.was_sound,
         )
+        self.was_there = (self.was == PRESENT) | (self.was == UNREAD)
+        self._unread_in, self._unread = self._unread_holders(job)
         self.state, self.owed = self._settle(job)
 
     def before(self, values: Any, default: Any) -> Any:
@@ -136,13 +141,42 @@ class Versions:
         found: Mask = any_in(self.receipt, mask, self.ledger.receipts)[self.receipt]
         return found
 
-    def _settle(self, job: Job) -> tuple[Ints, Mask]:
-        ledger = self.ledger
-        unread = job.load("unread", frozenset[str])
-        in_unread_archive = self.before(
-            columns.where(ledger.old["archive"], unread.__contains__), False
+    def copies(self, archive: Any) -> Any:
+        """List for each version the archives that hold it, as far as is known, besides `archive`."""
+        ledger, forged = self.ledger, self.verdicts.forged
+        rows = np.flatnonzero(self._tracked)
+        entries = self._entry_of[ledger.new_version[rows]]
+        # A copy under a broken signature must not vouch for the receipt when the real one goes.
+        equals = (rows != self.new_row[entries]) & (forged[rows] == forged[self.new_row[entries]])
+        unspoilt = (self.was_sound | ~self.sound)[self._unread_in]
+        entries = np.append(entries[equals], self._unread_in[unspoilt])
+        holders = pa.concat_arrays(
+            [
+                columns.whole(ledger.new["archive"]).take(rows[equals]).cast(TEXT),
+                self._unread.filter(unspoilt),
+            ]
         )
-        was_there = (self.was == PRESENT) | (self.was == UNREAD)
+        keep = columns.firsts(columns.combined(entries, columns.codes(holders)))
+        keep = keep[columns.flags(pc.not_equal(holders, archive.take(entries)))[keep]]
+        keep = keep[np.argsort(entries[keep], kind="stable")]
+        ends = np.cumsum(np.bincount(entries[keep], minlength=len(self.state)))
+        return pa.ListArray.from_arrays(np.append(0, ends).astype(np.int32), holders.take(keep))
+
+    def _unread_holders(self, job: Job) -> tuple[Ints, Any]:
+        """Pair versions with the archives that held them, and that were not read tonight."""
+        old, unread = self.ledger.old, pa.array(job.load("unread", list[str]), TEXT)
+        copies = columns.whole(old["copies"])
+        holders = pa.concat_arrays(
+            [columns.whole(old["archive"]), copies.flatten().dictionary_encode()]
+        )
+        rows = np.append(np.arange(old.num_rows), pc.list_parent_indices(copies))
+        entries = self._entry_of[self.ledger.old_version[rows]]
+        wanted = columns.flags(pc.is_in(holders, unread)) & self.was_there[entries]
+        return entries[wanted], holders.filter(wanted).cast(TEXT)
+
+    def _settle(self, job: Job) -> tuple[Ints, Mask]:
+        ledger, was_there = self.ledger, self.was_there
+        in_unread_archive = np.bincount(self._unread_in, minlength=len(self.was)) > 0
         has_sound = self.of_same_receipt(self.here & self.sound)
         # Where one id is rightly issued again and again, a namesake does not stand in for it.
         repeats = columns.where(
@@ -164,7 +198,7 @@ class Versions:
                 self.here,
                 self.was == EXPIRED,
                 ~self.was_owed | (~self.sound & has_sound),
-                was_there & in_unread_archive & ~self.stripped,
+                in_unread_archive & ~self.stripped,
                 was_there & past_retention & (repeats | ~replaced),
                 replaced,
             ],
