@@ -10,6 +10,7 @@ import signal
 import sys
 import threading
 from contextlib import suppress
+from functools import partial
 
 from receipt_audit.pipelines.worker_pool import forgo_unused_imports
 
@@ -24,10 +25,13 @@ def main(size: int) -> None:
     forgo_unused_imports()
     gc.disable()
     import pyarrow
+    from apache_beam.runners.worker import statesampler
     from apache_beam.runners.worker.sdk_worker import SdkHarness
 
     import receipt_audit.transforms.stages  # noqa: F401 - load it while the driver is planning.
 
+    # Each stage would end by waiting up to 200 ms for this thread to wake.
+    statesampler.StateSampler = partial(statesampler.StateSampler, sampling_period_ms=20)
     gc.freeze()
     gc.set_threshold(50_000, 20, 20)
     gc.enable()

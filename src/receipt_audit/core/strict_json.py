@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from collections.abc import Iterable
 from decimal import Decimal
 from itertools import chain
 from typing import Any
@@ -41,29 +42,27 @@ def parse(data: bytes) -> tuple[Any, bool]:
     except ValueError as error:
         value = _parse_refused(data, str(error))
     # This loop runs for every value of a store, so it is flat, and only looks.
-    nodes, containers, odd = [value], 0, None
-    for node in nodes:
-        if type(node) is str:
-            continue
-        if type(node) is dict:
-            nodes += node.values()
-            containers += 1
-        elif type(node) is list:
-            nodes += node
-            containers += 1
-        elif (  # A number that orjson and ECMAScript would write differently.
-            node.is_integer() or not (1e-5 <= abs(node) < 2.0**53 or abs(node) < 1e-6)
-            if type(node) is float
-            else type(node) is int and not -_EXACT < node < _EXACT
-        ):
-            odd = odd or set()
-            odd.add(id(node))
-    if containers > limits.DEPTH:
+    groups: list[Iterable[Any]] = [(value,)]
+    odd: list[float] = []  # The numbers that orjson and ECMAScript would write differently.
+    for group in groups:
+        for node in group:
+            if type(node) is str:
+                continue
+            if type(node) is dict:
+                groups.append(node.values())
+            elif type(node) is float:
+                if node.is_integer() or not (1e-5 <= abs(node) < 2.0**53 or abs(node) < 1e-6):
+                    odd.append(node)
+            elif type(node) is list:
+                groups.append(node)
+            elif type(node) is int and not -_EXACT < node < _EXACT:
+                odd.append(node)
+    if len(groups) > limits.DEPTH:
         _refuse_depth(value)
     if not odd:
         return value, False
     holder = [value]
-    rounded = _to_binary64([holder, *nodes], odd)
+    rounded = _to_binary64([holder, *chain.from_iterable(groups)], set(map(id, odd)))
     return holder[0], rounded
 
 

@@ -58,8 +58,8 @@ def write_shard(job: Job, layout: Layout, tally: Tally, shard: int) -> None:
             )
 
     row_of, findings = _explode([verdict.findings for verdict in verdicts], verdict_of)
-    for name in ("record_id", "receipt_id"):
-        findings[name] = pc.dictionary_encode(rows[name]).take(row_of)
+    findings["record_id"] = pa.DictionaryArray.from_arrays(row_of, rows["record_id"], safe=False)
+    findings["receipt_id"] = pc.dictionary_encode(rows["receipt_id"]).take(row_of)
     parts.write_part(job, tally, "findings", part, findings)
 
     row_of, findings = _explode(

@@ -25,7 +25,6 @@ _RESERVED = frozenset(("__proto__", "constructor", "prototype"))
 _MAY_BE_RESERVED = re.compile(rb'":(?<=(?:o__|tor|ype)":)')  # How the reserved names end.
 _RESPONSE = ("engine_response", "engine_response_included", "engine_response_digest")
 _SURELY_SMALL = limits.SCORECOMPUTE_BYTES // 5
-_NOT_OPENERS = bytes(set(range(256)) - set(b"[{"))
 _STEP = {number: f"ScoreCompute v1 step {number}" for number in range(1, 10)}
 
 _LAID_OUT = Code.SCHEMA_VALID(rule="ScoreCompute v1 steps 1, 2 and 5")
@@ -131,7 +130,7 @@ def _past_limits(receipt: Json, signature: Json, payload: Json, text: bytes) -> 
         yield Code.LIMIT_EXCEEDED("The receipt is larger than 64 KiB.", rule=_STEP[1])
     elif (
         len(text) > limits.SCORECOMPUTE_NODES
-        or len(text.translate(None, _NOT_OPENERS)) > limits.SCORECOMPUTE_DEPTH
+        or len(text) - len(text.replace(b"{", b"").replace(b"[", b"")) > limits.SCORECOMPUTE_DEPTH
         or _MAY_BE_RESERVED.search(text)
     ):
         rule = "ScoreCompute v1 section 1"
