@@ -6,12 +6,12 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
-from hashlib import sha256
 from typing import Literal
 
 from receipt_audit.core.limits import MIB
-from receipt_audit.engine import gathering, planning, publishing, stages, witnessing
-from receipt_audit.engine.job import Archive, Job, Layout, Plan, Tally
+from receipt_audit.engine import gathering, planning, publishing, stages, surveying, witnessing
+from receipt_audit.engine.job import Job, Layout, Plan, Tally
+from receipt_audit.engine.paging import Pages, pack
 from receipt_audit.engine.reuse import Reusable, extraction_digest
 from receipt_audit.errors import StorageError, UsageError
 from receipt_audit.pipelines.worker_pool import WorkerPool
@@ -53,7 +53,7 @@ def audit(request: Request) -> Iterator[Run]:
     out = request.out
     pointer_path(request.receipt_at)
     if request.command == "run":
-        found = planning.survey(request.paths, out, request.trust.digests)
+        found = pack(surveying.survey(request.paths, out, request.trust.digests))
     else:
         found = []
         runs.open_run(out)
@@ -104,7 +104,7 @@ def audit(request: Request) -> Iterator[Run]:
         yield run
 
 
-def _perform(request: Request, job: Job, run_id: str, found: list[Archive]) -> Run:
+def _perform(request: Request, job: Job, run_id: str, found: Pages) -> Run:
     progress = request.progress or (lambda *_: None)
     with ExitStack() as stack:
         pool = _pool(request, job, planning.cost_of(found), stack)
@@ -112,14 +112,11 @@ def _perform(request: Request, job: Job, run_id: str, found: list[Archive]) -> R
         tally = Tally()
         witnessing.store_witnesses(job, tally, request.trust)
         archives = _archives(request, job, found)
-        pool = pool or _pool(
-            request, job, planning.cost_of(a for a in archives if a.status == "read"), stack
-        )
+        cost = planning.cost_of(archives)
+        pool = pool or _pool(request, job, cost, stack)
         if pool is None and not request.on_cluster:
             job = replace(job, workers=1)
-        tasks = _save_plan(job, tally, archives, resume=not request.full)
-        found.clear()  # A store may have a million files, and the workers now have the list.
-        del archives
+        tasks = _save_plan(job, tally, archives, cost, resume=not request.full)
 
         from receipt_audit.pipelines import runners
 
@@ -145,25 +142,23 @@ def _perform(request: Request, job: Job, run_id: str, found: list[Archive]) -> R
     return Run(job.scratch, manifest, "") if request.dry_run else runs.publish(job.out, manifest)
 
 
-def _archives(request: Request, job: Job, found: list[Archive]) -> list[Archive]:
-    earlier = gathering.earlier_archives(job.previous)
+def _archives(request: Request, job: Job, found: Pages) -> Pages:
+    earlier = pack(gathering.earlier_archives(job.previous))
     if request.command == "backfill":
-        return planning.for_backfill(earlier, Reusable(job, earlier))
-    return planning.for_nightly(found, earlier, None if request.full else Reusable(job, earlier))
-
-
-def _save_plan(job: Job, tally: Tally, archives: list[Archive], *, resume: bool) -> list[str]:
-    """Return the names of the reading tasks, which are those of the marks that they will leave."""
-    tasks, resumed = planning.assign(job, archives, resume=resume)
-    names = []
-    for index, assignments in enumerate(tasks):
-        names.append(sha256(f"{job.work} {index}".encode()).hexdigest()[:24])
-        job.save(f"tasks/{index}", (names[-1], assignments))
-    resumed.parts |= job.previous.manifest.facts if job.previous else {}
-    job.save(
-        "plan", Plan(archives, names, resumed, sorted(tally.parts), dict(tally.counts["witnesses"]))
+        return pack(surveying.for_backfill(earlier, Reusable(job, earlier)))
+    return pack(
+        surveying.for_nightly(found, earlier, None if request.full else Reusable(job, earlier))
     )
-    return names
+
+
+def _save_plan(job: Job, tally: Tally, archives: Pages, cost: int, *, resume: bool) -> list[str]:
+    """Return the names of the reading tasks."""
+    planner = planning.Planner(job, cost, resume=resume)
+    assigned = pack(planner.assign(archives))
+    facts = planner.parts | (job.previous.manifest.facts if job.previous else {})
+    witnesses = dict(tally.counts["witnesses"])
+    job.save("plan", Plan(assigned, planner.tasks, facts, sorted(tally.parts), witnesses))
+    return planner.tasks
 
 
 def _cores() -> int:

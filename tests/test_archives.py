@@ -126,7 +126,8 @@ EXPORTS = {
 def audited(store, name, data, **options):
     (store.archive / name).write_bytes(data)
     store.run(**options)
-    return store.table("receipts"), store.table("archives")
+    rows = sorted(store.table("receipts"), key=lambda row: (row["member"] or "", row["position"]))
+    return rows, store.table("archives")
 
 
 @pytest.mark.parametrize("name", [*FORMS, *EXPORTS])

@@ -12,20 +12,23 @@ from receipt_audit.storage import files
 Entry = tuple[str, str | None]
 
 
-def find(paths: Iterable[str], outside: str | None = None) -> dict[str, str | None]:
+def find(paths: Iterable[str], outside: str | None = None) -> Iterator[Entry]:
     """List each file once, in order, and nothing below the folder `outside`."""
     found: dict[str, str | None] = {}
     for path in paths:
         address = files.absolute(path)
-        entries = list(_remote(address) if files.is_remote(address) else _local(address, outside))
-        if not entries and not os.path.isdir(address):
+        matched = False
+        for name, problem in (
+            _remote(address) if files.is_remote(address) else _local(address, outside)
+        ):
+            matched = True
+            if outside is None or not name.startswith(f"{outside}/"):
+                found[name] = problem
+        if not matched and not os.path.isdir(address):
             raise UsageError(
                 f"{path}: {'nothing matches' if glob.has_magic(path) else 'no such file or folder'}"
             )
-        found.update(
-            entry for entry in entries if outside is None or not entry[0].startswith(f"{outside}/")
-        )
-    return dict(sorted(found.items()))
+    return ((name, found[name]) for name in sorted(found))
 
 
 def _local(address: str, outside: str | None) -> Iterator[Entry]:

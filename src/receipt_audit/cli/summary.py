@@ -8,7 +8,7 @@ from receipt_audit.api import FailOn, Summary
 from receipt_audit.cli.terminal import heading, plural, print_json, print_table, say, warn
 from receipt_audit.core.profiles import PROFILES
 from receipt_audit.engine import parts
-from receipt_audit.engine.planning import OUT_OF_SCOPE, TRUST_FILE
+from receipt_audit.engine.surveying import OUT_OF_SCOPE, TRUST_FILE
 from receipt_audit.schemas.codes import ROUTINE, Code
 from receipt_audit.schemas.findings import EVIDENCE_CLAIMS, SEVERITY
 from receipt_audit.schemas.tables import TEXT, layout

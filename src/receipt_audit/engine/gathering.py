@@ -2,9 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
-from itertools import islice
 from typing import Any
 
 import msgspec
@@ -19,7 +18,6 @@ from receipt_audit.engine.job import (
     Archive,
     Job,
     Layout,
-    Mark,
     PieceResult,
     Placement,
     Plan,
@@ -27,73 +25,91 @@ from receipt_audit.engine.job import (
     Segment,
     Shard,
     Tally,
+    archives_in,
 )
+from receipt_audit.engine.paging import batches
 from receipt_audit.errors import LedgerError
 from receipt_audit.schemas.codes import Code
 from receipt_audit.schemas.manifest import FactsPart
 from receipt_audit.schemas.tables import ARCHIVES, TEXT, layout
-from receipt_audit.storage import files, runs
+from receipt_audit.storage import runs
 from receipt_audit.storage.runs import Run
 
 _BUCKET_BYTES, _SHARD_BYTES = 96 * MIB, 24 * MIB
 #: What a row of the last run's history or exceptions, or a witness, takes in a bucket.
 _EARLIER_ROW_BYTES = 150
-_ARCHIVES_PER_PART = 100_000
 
 
-def earlier_archives(run: Run | None) -> list[Archive]:
-    decoder, archives = msgspec.json.Decoder(Archive), []
+def earlier_archives(run: Run | None) -> Iterator[Archive]:
+    decoder = msgspec.json.Decoder(Archive)
     for address, digest in (run.parts("archives") if run else {}).items():
         states = parts.read_earlier(address, digest, layout(state=TEXT))["state"].drop_null()
-        archives += [decoder.decode(state) for state in states.to_pylist()]
-    return archives
+        yield from map(decoder.decode, states.to_pylist())
+
+
+class _Gathered:
+    """Takes in the archives one by one, and keeps little of each."""
+
+    def __init__(self, job: Job, plan: Plan, tally: Tally) -> None:
+        self._job, self._tally, self._marks = job, tally, map(job.mark, plan.tasks)
+        self._results: dict[str, PieceResult] = {}
+        self.facts = plan.facts
+        self.fresh: set[str] = set()
+        #: For each part of facts, its placements as JSON Lines.
+        self.placements: defaultdict[str, bytearray] = defaultdict(bytearray)
+        self.unread: list[str] = []
+        self.damaged: list[Archive] = []
+
+    def add(self, archive: Archive) -> Archive:
+        pieces = [self._result(p) if isinstance(p, str) else p for p in archive.pieces]
+        read_now = [
+            result for result, p in zip(pieces, archive.pieces, strict=True) if result is not p
+        ]
+        archive.pieces = ()
+        verified = pieces and _settle(self._job, archive, pieces)
+        if (reading := archive.reading) is not None:
+            again = sum(piece.receipts for piece in read_now) if verified else 0
+            self._tally.counts["receipts"]["reused"] += reading.receipts - again
+            self._tally.counts["receipts"]["expected"] += reading.receipts
+            self._place(archive.path, reading)
+            if verified and not read_now:
+                archive.status = "reused"
+            _note_problems(archive, reading)
+            if archive.status == "damaged":
+                self.damaged.append(archive)
+        if archive.unread:
+            self.unread.append(archive.path)
+        return archive
+
+    def _result(self, piece: str) -> PieceResult:
+        while piece not in self._results:
+            mark = next(self._marks)
+            self._results |= {result.id: result for result in mark.pieces}
+            self.facts |= mark.parts
+            self.fresh.update(mark.parts)
+        return self._results.pop(piece)
+
+    def _place(self, path: str, reading: Reading) -> None:
+        stale = reading.extraction != self._job.extraction
+        for segment in reading.segments:
+            rows = min(reading.receipts + reading.evidence, self.facts[segment.part].rows)
+            placement = Placement(segment.source, path, segment.lines_before, stale, rows)
+            self.placements[segment.part] += msgspec.json.encode(placement) + b"\n"
 
 
 def gather(job: Job, tally: Tally) -> Layout:
     plan = job.load("plan", Plan)
-    facts, fresh = dict(plan.resumed.parts), set()
-    results = {result.id: result for result in plan.resumed.pieces}
-    resumed = set(results)
-    for name in plan.tasks:
-        mark = msgspec.msgpack.decode(files.read(files.join(job.marks, name)), type=Mark)
-        results |= {result.id: result for result in mark.pieces}
-        facts |= mark.parts
-        fresh |= set(mark.parts)
-
-    placements = defaultdict(list)
-    for archive in plan.archives:
-        pieces = [results.pop(piece) for piece in archive.pieces]
-        verified = pieces and _settle(job, archive, pieces)
-        if (reading := archive.reading) is not None:
-            again = (
-                sum(piece.receipts for piece in pieces if piece.id not in resumed)
-                if verified
-                else 0
-            )
-            tally.counts["receipts"].update(
-                reused=reading.receipts - again, expected=reading.receipts
-            )
-            for segment in reading.segments:
-                stale = reading.extraction != job.extraction
-                placements[segment.part].append(
-                    Placement(
-                        segment.source,
-                        archive.path,
-                        segment.lines_before,
-                        stale,
-                        min(reading.receipts + reading.evidence, facts[segment.part].rows),
-                    )
-                )
-            if verified and resumed.issuperset(archive.pieces):
-                archive.status = "reused"
-            _note_problems(archive, reading)
-        archive.pieces = ()
+    gathered = _Gathered(job, plan, tally)
+    _write_archives(job, tally, (gathered.add(archive) for archive in archives_in(plan.archives)))
+    facts, placements = gathered.facts, gathered.placements
 
     shards = memory = 0
     for digest in sorted(placements, key=lambda digest: (-facts[digest].rows, digest)):
-        address = runs.facts_address(job.scratch if digest in fresh else job.out, digest)
+        address = runs.facts_address(job.scratch if digest in gathered.fresh else job.out, digest)
         part = facts[digest]
-        for share in _shares(placements[digest], part):
+        for share in _shares(
+            msgspec.json.Decoder(Placement).decode_lines(placements[digest]), part
+        ):
             job.save(f"shards/{shards}", Shard(address, share))
             shards += 1
             memory += min(
@@ -105,8 +121,8 @@ def gather(job: Job, tally: Tally) -> Layout:
     result = Layout(
         shards, _buckets(job, plan, memory), _clock(job), kinds, plan.witness_parts, used
     )
-    job.save("unread", [archive.path for archive in plan.archives if archive.unread])
-    _write_archives(job, result, tally, plan.archives)
+    job.save("unread", gathered.unread)
+    _raise_damage(job, result, gathered.damaged)
     return result
 
 
@@ -232,15 +248,14 @@ def _rows(archive: Archive) -> Iterator[tuple[Any, ...]]:
             )
 
 
-def _write_archives(job: Job, shape: Layout, tally: Tally, archives: list[Archive]) -> None:
-    rows = (row for archive in archives for row in _rows(archive))
-    number = 0
-    while batch := list(islice(rows, _ARCHIVES_PER_PART)):
+def _write_archives(job: Job, tally: Tally, archives: Iterable[Archive]) -> None:
+    for number, batch in enumerate(batches(row for archive in archives for row in _rows(archive))):
         table = pa.table([list(column) for column in zip(*batch, strict=True)], schema=ARCHIVES)
         tally.counts["archives"].update(table["status"].to_pylist())
         parts.write_part(job, tally, "archives", f"part-{number:05}", table)
-        number += 1
-    damaged = [archive for archive in archives if archive.status == "damaged" and archive.reading]
+
+
+def _raise_damage(job: Job, shape: Layout, damaged: list[Archive]) -> None:
     known = {
         "archive": [archive.path for archive in damaged],
         "subject": [archive.reading.sha256 for archive in damaged if archive.reading],

@@ -2,6 +2,7 @@
 
 import pickle
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from hashlib import sha256
@@ -13,6 +14,7 @@ from receipt_audit.archives.reader import Piece, Problem
 from receipt_audit.core.judge import Clock
 from receipt_audit.core.text import Path
 from receipt_audit.core.trust.policy import Policy
+from receipt_audit.engine.paging import Pages, unpack
 from receipt_audit.errors import StorageError
 from receipt_audit.schemas.manifest import Counts, FactsPart
 from receipt_audit.storage import files
@@ -46,6 +48,9 @@ class Job:
     @property
     def marks(self) -> str:
         return files.join(self.scratch, "work", "marks")
+
+    def mark(self, name: str) -> "Mark":
+        return msgspec.msgpack.decode(files.read(files.join(self.marks, name)), type=Mark)
 
     def save(self, name: str, value: Any) -> None:
         files.write(files.join(self.work, name), msgspec.msgpack.encode(value))
@@ -117,8 +122,12 @@ class Archive(msgspec.Struct, gc=False, omit_defaults=True):
     reading: Reading | None = None
     #: It may hold receipts that this run did not see, so their absence is no deletion.
     unread: bool = False
-    #: The pieces that are to be read, by id.
-    pieces: tuple[str, ...] = ()
+    #: The id of each piece that is to be read, or its result where a killed run has read it.
+    pieces: tuple["str | PieceResult", ...] = ()
+
+
+def archives_in(pages: Pages) -> Iterator[Archive]:
+    return unpack(pages, Archive)
 
 
 class Assignment(msgspec.Struct, array_like=True, gc=False):
@@ -154,10 +163,10 @@ class Mark(msgspec.Struct):
 
 
 class Plan(msgspec.Struct):
-    archives: list[Archive]
+    archives: Pages
     tasks: list[str]
-    #: Pieces that a killed run finished, and the parts of all facts that are reused.
-    resumed: Mark
+    #: The parts of the facts that a killed run or the last one left.
+    facts: dict[str, FactsPart]
     #: The parts of this run's `witnesses` table, and the number of each kind of witness.
     witness_parts: list[str]
     witnesses: dict[str, int]

@@ -1,20 +1,17 @@
-"""Plan a run: which archives to read, in which pieces, and which task reads each piece."""
+"""Plan the reading: in which pieces the archives are read, and which task reads each piece."""
 
 import math
-import os
-from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
 from hashlib import sha256
 
 import msgspec
 
-from receipt_audit.archives import listing
 from receipt_audit.archives.reader import Piece, splits_by_bytes, suffixes
 from receipt_audit.core.limits import MIB
-from receipt_audit.core.text import printable
-from receipt_audit.engine.job import Archive, Assignment, Job, Mark
-from receipt_audit.engine.reuse import Reusable
-from receipt_audit.errors import LedgerError, StorageError
+from receipt_audit.engine.job import Archive, Assignment, Job, PieceResult, archives_in
+from receipt_audit.engine.paging import Pages
+from receipt_audit.errors import StorageError
+from receipt_audit.schemas.manifest import FactsPart
 from receipt_audit.storage import files, runs, upkeep
 
 # Costs are in bytes of plain JSON Lines that take as long to verify.
@@ -27,117 +24,77 @@ _BYTES_HASHED_PER_COST = 30
 #: Each reader of a compressed file decompresses all of it, so more than this gain little.
 _MOST_STRIPES = 8
 _PLAIN = frozenset(("json", "jsonl", "ndjson", "jsonlines", "tar"))
-TRUST_FILE = "a file of the trust policy"
-OUT_OF_SCOPE = "an earlier run read it, and it lies outside the paths of this one"
 
 
-def survey(paths: Iterable[str], out: str, trust_files: Iterable[str]) -> list[Archive]:
-    """List the archives, each with its size and version."""
-    believed, archives = set(trust_files), []
-    for path, problem in listing.find(paths, outside=out).items():
-        if path in believed:
-            archives.append(Archive(path, status="skipped", detail=TRUST_FILE))
-        elif not path.isascii() and path != path.encode(errors="replace").decode():
-            archives.append(
-                _unreadable(Archive(printable(path)), "its name is not UTF-8; rename it")
-            )
-        else:
-            archives.append(
-                Archive(path) if problem is None else _unreadable(Archive(path), problem)
-            )
-    _each(_measure, [archive for archive in archives if archive.status == "read"])
-    return archives
+def cost_of(archives: Pages) -> int:
+    return sum(map(_cost, _pending(archives)))
 
 
-def for_nightly(
-    archives: list[Archive], earlier: list[Archive], reusable: Reusable | None
-) -> list[Archive]:
-    """Reuse what is unchanged, and account for archives that lie outside this run's paths."""
-    if reusable is not None:
-        reusable.adopt([archive for archive in archives if archive.status == "read"])
-    for archive in archives:
-        if archive.reading is not None:
-            archive.status = "reused"
-    listed = {archive.path for archive in archives}
-    left_out = [
-        Archive(a.path) for a in earlier if a.path not in listed and (a.reading or a.unread)
-    ]
-    _each(_look_for, left_out)
-    # A local file that was read under another name, through a link say, is not left out.
-    read = (
-        {a.version for a in archives if a.size is not None and not files.is_remote(a.path)}
-        if left_out
-        else ()
-    )
-    return archives + [
-        archive for archive in left_out if archive.unread and archive.version not in read
-    ]
-
-
-def for_backfill(earlier: list[Archive], reusable: Reusable) -> list[Archive]:
-    """Keep the last run's store. Read an archive again only where its facts no longer suffice."""
-    for archive in earlier:
-        if (reading := archive.reading) is None:
-            continue
-        archive.status, archive.detail = "reused", None
-        if reusable.current(reading) is None:
-            archive.status = "read"
-            try:
-                archive.size, archive.version = files.version(archive.path)
-            except StorageError as error:
-                archive.status, archive.detail = "unreadable", str(error)
-            if not reusable.intact(reading):
-                if archive.status == "unreadable":
-                    raise LedgerError(
-                        f"the stored facts of {archive.path} are altered or gone, and it cannot be read again"
-                    )
-                reading.segments = ()
-    return earlier
-
-
-def cost_of(archives: Iterable[Archive]) -> int:
-    return sum(map(_cost, archives))
-
-
-def assign(
-    job: Job, archives: list[Archive], *, resume: bool
-) -> tuple[list[list[Assignment]], Mark]:
-    """Cut the archives to read into pieces, and pack those into tasks.
+class Planner:
+    """Cuts the archives to read into pieces, and packs those into tasks.
 
     Workers take the tasks in order. Each is a share of the work that is left, so the last are
-    short and the workers end together. Returns the tasks, and what a killed run already finished.
+    short and the workers end together.
     """
-    pending = sorted((a for a in archives if a.status == "read"), key=_cost, reverse=True)
-    total = left = cost_of(pending)
-    least = min(max(total // (job.workers * _FINEST_SHARE), _LEAST_COST), _MOST_COST // 8)
 
-    def share() -> int:
-        return min(max(left // (2 * job.workers - 1), least), _MOST_COST)
+    def __init__(self, job: Job, cost: int, *, resume: bool) -> None:
+        self._job, self._total, self._left = job, cost, cost
+        self._least = min(max(cost // (job.workers * _FINEST_SHARE), _LEAST_COST), _MOST_COST // 8)
+        self._finished = _Finished(job, files.names(job.marks) if resume else [])
+        self._task: list[Assignment] = []
+        self._room = 0
+        #: The names of the tasks, which are those of the marks that they will leave.
+        self.tasks: list[str] = []
+        #: The facts that a killed run left.
+        self.parts = self._finished.parts
 
-    finished = _finished(job) if resume else Mark([], {})
-    done = {result.id: result for result in finished.pieces}
-    tasks: list[list[Assignment]] = []
-    resumed, room = [], 0
-    for archive in pending:
-        pieces = _pieces(job, archive, least if _cost(archive) > share() else None, total)
-        archive.pieces = tuple(piece.id for piece in pieces)
-        for piece in pieces:
-            if piece.id in done:
-                resumed.append(done[piece.id])
-            else:
-                if piece.cost > room:
-                    tasks.append([])
-                    room = share()
-                tasks[-1].append(piece)
-                room -= piece.cost
-            left -= piece.cost
-    for pieces in tasks:
-        pieces.sort(key=lambda piece: (piece.path, piece.piece))
-    return tasks, Mark(resumed, finished.parts)
+    def assign(self, archives: Pages) -> Iterator[Archive]:
+        """Save the tasks, and yield each archive with its pieces.
+
+        Large archives are read first. The rest keep their order, so `gather` holds few results at once.
+        """
+        large = [archive for archive in _pending(archives) if _cost(archive) > self._least]
+        placed = {a.path: self._place(a) for a in sorted(large, key=_cost, reverse=True)}
+        for archive in archives_in(archives):
+            if archive.status == "read":
+                archive.pieces = placed.get(archive.path) or self._place(archive)
+            yield archive
+        self._close_task()
+
+    def _share(self) -> int:
+        return min(max(self._left // (2 * self._job.workers - 1), self._least), _MOST_COST)
+
+    def _place(self, archive: Archive) -> tuple[str | PieceResult, ...]:
+        cost, placed = _cost(archive), []
+        piece_cost = self._least if cost > self._least and cost > self._share() else None
+        for piece in _pieces(self._job, archive, cost, piece_cost, self._total):
+            placed.append(result := self._finished.result(piece.id) or piece.id)
+            if isinstance(result, str):
+                if piece.cost > self._room:
+                    self._close_task()
+                    self._room = self._share()
+                self._task.append(piece)
+                self._room -= piece.cost
+            self._left -= piece.cost
+        return tuple(placed)
+
+    def _close_task(self) -> None:
+        if self._task:
+            index = len(self.tasks)
+            self.tasks.append(sha256(f"{self._job.work} {index}".encode()).hexdigest()[:24])
+            self._task.sort(key=lambda piece: (piece.path, piece.piece))
+            self._job.save(f"tasks/{index}", (self.tasks[-1], self._task))
+            self._task = []
 
 
-def _pieces(job: Job, archive: Archive, piece_cost: int | None, total: int) -> list[Assignment]:
-    size, cost = archive.size or 0, _cost(archive)
+def _pending(archives: Pages) -> Iterator[Archive]:
+    return (archive for archive in archives_in(archives) if archive.status == "read")
+
+
+def _pieces(
+    job: Job, archive: Archive, cost: int, piece_cost: int | None, total: int
+) -> list[Assignment]:
+    size = archive.size or 0
     shares = [(Piece(), cost)]
     if piece_cost is not None:
         try:
@@ -167,19 +124,29 @@ def _pieces(job: Job, archive: Archive, piece_cost: int | None, total: int) -> l
     ]
 
 
-def _finished(job: Job) -> Mark:
-    """Gather the marks of a killed run, less any whose facts are not intact."""
-    marks = []
-    for name in files.names(job.marks):
-        try:
-            marks.append(msgspec.msgpack.decode(files.read(files.join(job.marks, name)), type=Mark))
-        except ValueError:
-            continue  # Cut off by the kill. Its pieces are read again.
-    parts = {digest: part for mark in marks for digest, part in mark.parts.items()}
-    expected = {runs.facts_address(job.scratch, digest): digest for digest in parts}
-    spoiled = {expected[address] for address in upkeep.altered(expected)}
-    results = (result for mark in marks for result in mark.pieces)
-    return Mark([r for r in results if r.failure is None and spoiled.isdisjoint(r.parts)], parts)
+class _Finished:
+    """The pieces that a killed run read, less any whose facts are not intact."""
+
+    def __init__(self, job: Job, marks: list[str]) -> None:
+        self.parts: dict[str, FactsPart] = {}
+        self._results: dict[str, bytes] = {}
+        for name in marks:
+            try:
+                mark = job.mark(name)
+            except ValueError:
+                continue  # Cut off by the kill. Its pieces are read again.
+            expected = {runs.facts_address(job.scratch, digest): digest for digest in mark.parts}
+            spoiled = {expected[address] for address in upkeep.altered(expected)}
+            self.parts |= mark.parts
+            self._results |= {
+                result.id: msgspec.msgpack.encode(result)
+                for result in mark.pieces
+                if result.failure is None and spoiled.isdisjoint(result.parts)
+            }
+
+    def result(self, piece: str) -> PieceResult | None:
+        data = self._results.pop(piece, None)
+        return None if data is None else msgspec.msgpack.decode(data, type=PieceResult)
 
 
 def _cost(archive: Archive) -> int:
@@ -188,36 +155,3 @@ def _cost(archive: Archive) -> int:
     return size * (2 if packed else 1) + (
         _COST_TO_OPEN_REMOTE if files.is_remote(archive.path) else _COST_TO_OPEN
     )
-
-
-def _each(action: Callable[[Archive], None], archives: list[Archive]) -> None:
-    """Object stores answer slowly, but many requests at once."""
-    with ThreadPoolExecutor(16) as pool:
-        list(pool.map(action, (archive for archive in archives if files.is_remote(archive.path))))
-    for archive in archives:
-        if not files.is_remote(archive.path):
-            action(archive)
-
-
-def _unreadable(archive: Archive, detail: str) -> Archive:
-    archive.status, archive.detail, archive.unread = "unreadable", printable(detail), True
-    return archive
-
-
-def _measure(archive: Archive) -> None:
-    try:
-        archive.size, archive.version = files.version(archive.path)
-    except StorageError as error:
-        _unreadable(archive, str(error))
-
-
-def _look_for(archive: Archive) -> None:
-    """Only an archive that is really gone can have taken receipts with it."""
-    try:
-        if not os.path.isdir(archive.path):
-            archive.version, archive.unread = files.version(archive.path)[1], True
-            archive.status, archive.detail = "skipped", OUT_OF_SCOPE
-    except files.NotFoundError:
-        return
-    except StorageError as error:
-        _unreadable(archive, str(error))

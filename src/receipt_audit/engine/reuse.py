@@ -1,5 +1,6 @@
 """Decide which stored facts still hold, so that their archives need not be verified again."""
 
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from hashlib import sha256
@@ -13,7 +14,8 @@ from receipt_audit.core.judge import wants_new_key
 from receipt_audit.core.text import Path
 from receipt_audit.core.trust.policy import Policy
 from receipt_audit.engine import columns, facts_table
-from receipt_audit.engine.job import Archive, Job, Reading
+from receipt_audit.engine.job import Archive, Job, Reading, archives_in
+from receipt_audit.engine.paging import Pages, batches
 from receipt_audit.errors import StorageError
 from receipt_audit.storage import files, runs, upkeep
 
@@ -56,20 +58,20 @@ def extraction_digest(policy: Policy, receipt_at: Path) -> str:
 class Reusable:
     """The last run's readings, each checked against its manifest and against this run's keys."""
 
-    def __init__(self, job: Job, earlier: list[Archive]) -> None:
-        self._job = job
-        self._earlier = [archive for archive in earlier if archive.reading is not None]
-        readings = [archive.reading for archive in earlier if archive.reading is not None]
-        parts = {segment.part for reading in readings for segment in reading.segments}
+    def __init__(self, job: Job, earlier: Pages) -> None:
+        self._job, self._earlier = job, earlier
+        parts, to_scan = set(), set()
+        for archive in archives_in(earlier):
+            if (reading := archive.reading) is not None:
+                parts.update(own := [segment.part for segment in reading.segments])
+                if (
+                    reading.keyring != job.policy.keyring_digest
+                    and reading.extraction == job.extraction
+                ):
+                    to_scan.update(own)
         expected = {runs.facts_address(job.out, part): part for part in parts}
         #: Parts that are gone or altered.
         self.spoiled = {expected[address] for address in upkeep.altered(expected)}
-        to_scan = {
-            segment.part
-            for reading in readings
-            if reading.keyring != job.policy.keyring_digest and reading.extraction == job.extraction
-            for segment in reading.segments
-        }
         self._wanting = {
             source for part in to_scan - self.spoiled for source in self._wanting_keys(part)
         }
@@ -90,35 +92,50 @@ class Reusable:
         reading.keyring = self._job.policy.keyring_digest
         return reading
 
-    def adopt(self, archives: list[Archive]) -> None:
+    def adopt(self, archives: Iterable[Archive]) -> Iterator[Archive]:
         """Give each archive whose content the last run read that reading, wherever it now lies."""
-        by_version, by_content, sizes = {}, {}, set()
-        for earlier in self._earlier:
-            if (reading := self.current(earlier.reading)) is not None:
-                by_content[reading.sha256, suffixes(earlier.path)] = reading
-                sizes.add(earlier.size)
-                if files.is_remote(earlier.path) and earlier.version:
-                    by_version[earlier.path, earlier.size, earlier.version] = reading
+        readings, sizes = self._index()
+        decoder, job = msgspec.msgpack.Decoder(Reading), self._job
 
         def look_up(archive: Archive) -> None:
-            if files.is_remote(archive.path):
-                archive.reading = by_version.get((archive.path, archive.size, archive.version))
-                return
             try:
-                archive.reading = by_content.get(
-                    (files.sha256(archive.path), suffixes(archive.path))
+                remote = files.is_remote(archive.path)
+                key = (
+                    _by_version(archive)
+                    if remote
+                    else _by_content(archive, files.sha256(archive.path))
                 )
             except StorageError:
                 return  # The reading task tries again, and reports it.
+            if (data := readings.get(key)) is not None:
+                archive.status = "reused"
+                archive.reading = reading = decoder.decode(data)
+                reading.extraction, reading.keyring = job.extraction, job.policy.keyring_digest
 
-        candidates = [archive for archive in archives if archive.size in sizes]
         # Threads pay off where hashing, which releases the interpreter, outweighs opening.
-        with ThreadPoolExecutor(self._job.workers) as pool:
-            large = pool.map(look_up, (a for a in candidates if (a.size or 0) > _SMALL_FILE))
-            for archive in candidates:
-                if (archive.size or 0) <= _SMALL_FILE:
-                    look_up(archive)
-            list(large)
+        with ThreadPoolExecutor(job.workers) as pool:
+            for batch in batches(archives):
+                candidates = [a for a in batch if a.status == "read" and a.size in sizes]
+                large = pool.map(look_up, (a for a in candidates if (a.size or 0) > _SMALL_FILE))
+                for archive in candidates:
+                    if (archive.size or 0) <= _SMALL_FILE:
+                        look_up(archive)
+                list(large)
+                yield from batch
+
+    def _index(self) -> tuple[dict[bytes, bytes], set[int | None]]:
+        """Return the current readings, packed and less what they all share, and their files' sizes."""
+        readings, sizes = {}, set()
+        for earlier in archives_in(self._earlier):
+            if (reading := self.current(earlier.reading)) is not None:
+                reading.extraction = reading.keyring = ""
+                data = readings[_by_content(earlier, reading.sha256)] = msgspec.msgpack.encode(
+                    reading
+                )
+                sizes.add(earlier.size)
+                if files.is_remote(earlier.path) and earlier.version:
+                    readings[_by_version(earlier)] = data
+        return readings, sizes
 
     def _wanting_keys(self, part: str) -> list[str]:
         """List the sources in a part that have a receipt which a newly supplied key could decide."""
@@ -131,3 +148,11 @@ class Reusable:
             ),
         )
         return list(set(table["source"].filter(wanting).to_pylist()))
+
+
+def _by_content(archive: Archive, digest: str) -> bytes:
+    return bytes.fromhex(digest) + ".".join(sorted(suffixes(archive.path))).encode()
+
+
+def _by_version(archive: Archive) -> bytes:
+    return msgspec.json.encode((archive.path, archive.size, archive.version))
