@@ -237,8 +237,10 @@ class Bench:
         sizes = {
             "oati-ed25519": 10**6,
             "oati-es256": 10**6,
+            "acr": 10**6,
+            "attestation": 10**6,
             "mixed": 10**6,
-            "attestation": 20_000,
+            "attestation-40k": 20_000,
             "acr-1000": 2000,
         }
         for kind, size in sizes.items():

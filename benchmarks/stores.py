@@ -52,10 +52,10 @@ def oati(algorithm, n, _):
     ]
 
 
-def attestation(n, rng):
+def attestation(size, n, rng):
     rows = [
         {"name": rng.choice(WORDS), "date": at(n - i), "value": rng.randrange(10**6) + 0.25}
-        for i in range(500)
+        for i in range(size)
     ]
     return [KEY.attest({"data": {"rows": rows}}, at(n))]
 
@@ -63,6 +63,10 @@ def attestation(n, rng):
 def acr(steps, n, _):
     leaves = make.leaves(f"a{n}", [f"{n}-{i}" for i in range(steps)])
     return [{"receipt": KEY.acr(f"a{n}", leaves, at=at(n)), "merkleLeaves": leaves}]
+
+
+def bare_acr(n, rng):
+    return [acr(4, n, rng)[0]["receipt"]]
 
 
 def proofs(n, _):
@@ -121,7 +125,9 @@ def with_evidence(n, _):
 MAKERS = {
     "oati-ed25519": partial(oati, "EdDSA"),
     "oati-es256": partial(oati, "ES256"),
-    "attestation": attestation,
+    "attestation": partial(attestation, 10),
+    "attestation-40k": partial(attestation, 500),
+    "acr": bare_acr,
     "acr-1000": partial(acr, 1000),
     "proofs": proofs,
     "awkward": awkward,

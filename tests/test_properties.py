@@ -1,5 +1,6 @@
 """Each fast path against a slow, obvious one."""
 
+import base64
 import json
 import math
 import re
@@ -15,7 +16,7 @@ from hypothesis import strategies as st
 import receipt_audit
 from receipt_audit.archives import framing
 from receipt_audit.archives.streams import Budget
-from receipt_audit.core import canonical, merkle, strict_json
+from receipt_audit.core import canonical, merkle, signatures, strict_json
 
 import issuer as make
 from issuer import Oati, edited, line
@@ -186,3 +187,16 @@ def test_no_bytes_crash_the_verifier_or_make_other_content_valid(
     reports = receipt_audit.verify(text[:place] + inserted + text[place + removed :], trust)
     assert reports
     assert all(r.integrity != "valid" or r.signed_sha256 == original.signed_sha256 for r in reports)
+
+
+@given(st.text("AQgw+/-_= \n", max_size=9))
+def test_base64_is_read_as_the_standard_library_reads_it_strictly(text):
+    def strictly(spelling):
+        match = re.fullmatch(r"(?:[\w+/]{4})*(?:[\w+/]{2}==|[\w+/]{3}=)?", spelling)
+        return base64.b64decode(spelling) if match and "_" not in spelling else None
+
+    url_safe = text if {"+", "/"} & set(text) else text.translate(str.maketrans("-_", "+/"))
+    assert signatures.decode_base64(text) == strictly(url_safe + "=" * (-len(text) % 4))
+    data = strictly(text)
+    is_canonical = data is not None and base64.b64encode(data).decode() == text
+    assert signatures.decode_canonical_base64(text) == (data if is_canonical else None)

@@ -22,7 +22,7 @@ def batches(items: Iterable[T]) -> Iterator[list[T]]:
 
 def pack(items: Iterable[object]) -> Pages:
     pages = map(msgspec.msgpack.encode, batches(items))
-    return [(len(page), pa.compress(page, "zstd", asbytes=True)) for page in pages]
+    return [(len(page), pa.compress(page, "zstd").to_pybytes()) for page in pages]
 
 
 def unpack(pages: Pages, kind: type[T]) -> Iterator[T]:

@@ -8,13 +8,13 @@ from importlib import metadata, resources
 
 import msgspec
 
-from receipt_audit.archives.reader import suffixes
+from receipt_audit.archives.reader import Problem, suffixes
 from receipt_audit.core.facts import Case
 from receipt_audit.core.judge import wants_new_key
 from receipt_audit.core.text import Path
 from receipt_audit.core.trust.policy import Policy
 from receipt_audit.engine import columns, facts_table
-from receipt_audit.engine.job import Archive, Job, Reading, archives_in
+from receipt_audit.engine.job import Archive, Job, Reading, Segment, archives_in
 from receipt_audit.engine.paging import Pages, batches
 from receipt_audit.errors import StorageError
 from receipt_audit.storage import files, runs, upkeep
@@ -38,6 +38,8 @@ _LIBRARIES = (
     "pybase64",
 )
 _SMALL_FILE = 64 * 1024
+#: What a current `Reading` does not share with all others, besides its digest.
+_Particulars = tuple[int, int, int, tuple[Segment, ...], tuple[Problem, ...]]
 
 
 @cache
@@ -94,23 +96,22 @@ class Reusable:
 
     def adopt(self, archives: Iterable[Archive]) -> Iterator[Archive]:
         """Give each archive whose content the last run read that reading, wherever it now lies."""
-        readings, sizes = self._index()
-        decoder, job = msgspec.msgpack.Decoder(Reading), self._job
+        by_content, by_version, sizes = self._index()
+        decoder, job = msgspec.msgpack.Decoder(_Particulars), self._job
 
         def look_up(archive: Archive) -> None:
-            try:
-                remote = files.is_remote(archive.path)
-                key = (
-                    _by_version(archive)
-                    if remote
-                    else _by_content(archive, files.sha256(archive.path))
-                )
-            except StorageError:
-                return  # The reading task tries again, and reports it.
-            if (data := readings.get(key)) is not None:
+            if files.is_remote(archive.path):
+                digest = by_version.get(_version_key(archive))
+            else:
+                try:
+                    digest = files.sha256(archive.path)
+                except StorageError:
+                    return  # The reading task tries again, and reports it.
+            if digest and (data := by_content.get(_content_key(archive, digest))):
                 archive.status = "reused"
-                archive.reading = reading = decoder.decode(data)
-                reading.extraction, reading.keyring = job.extraction, job.policy.keyring_digest
+                archive.reading = Reading(
+                    digest, job.extraction, job.policy.keyring_digest, *decoder.decode(data)
+                )
 
         # Threads pay off where hashing, which releases the interpreter, outweighs opening.
         with ThreadPoolExecutor(job.workers) as pool:
@@ -123,19 +124,23 @@ class Reusable:
                 list(large)
                 yield from batch
 
-    def _index(self) -> tuple[dict[bytes, bytes], set[int | None]]:
-        """Return the current readings, packed and less what they all share, and their files' sizes."""
-        readings, sizes = {}, set()
+    def _index(self) -> tuple[dict[bytes, bytes], dict[bytes, str], set[int | None]]:
+        """Return the current readings, packed; the digests of objects; and the sizes of all."""
+        by_content, by_version, sizes = {}, {}, set()
         for earlier in archives_in(self._earlier):
-            if (reading := self.current(earlier.reading)) is not None:
-                reading.extraction = reading.keyring = ""
-                data = readings[_by_content(earlier, reading.sha256)] = msgspec.msgpack.encode(
-                    reading
+            if (r := self.current(earlier.reading)) is not None:
+                particulars: _Particulars = (
+                    r.records,
+                    r.receipts,
+                    r.evidence,
+                    r.segments,
+                    r.problems,
                 )
+                by_content[_content_key(earlier, r.sha256)] = msgspec.msgpack.encode(particulars)
                 sizes.add(earlier.size)
                 if files.is_remote(earlier.path) and earlier.version:
-                    readings[_by_version(earlier)] = data
-        return readings, sizes
+                    by_version[_version_key(earlier)] = r.sha256
+        return by_content, by_version, sizes
 
     def _wanting_keys(self, part: str) -> list[str]:
         """List the sources in a part that have a receipt which a newly supplied key could decide."""
@@ -150,9 +155,9 @@ class Reusable:
         return list(set(table["source"].filter(wanting).to_pylist()))
 
 
-def _by_content(archive: Archive, digest: str) -> bytes:
+def _content_key(archive: Archive, digest: str) -> bytes:
     return bytes.fromhex(digest) + ".".join(sorted(suffixes(archive.path))).encode()
 
 
-def _by_version(archive: Archive) -> bytes:
+def _version_key(archive: Archive) -> bytes:
     return msgspec.json.encode((archive.path, archive.size, archive.version))
