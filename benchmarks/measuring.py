@@ -85,11 +85,10 @@ def _signature_seconds(folder, count):
         for fact in facts
         for key in candidate_keys(fact.case, policy)
     ]
-    sample = list(islice(cycle(calls), min(count, 30_000)))
     start = time.perf_counter()
-    for verify, signature, message in sample:
+    for verify, signature, message in islice(cycle(calls), count):
         verify(signature, message)
-    return (time.perf_counter() - start) * count / len(sample)
+    return time.perf_counter() - start
 
 
 def floor(folder, count):

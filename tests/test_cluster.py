@@ -92,12 +92,12 @@ def test_the_graph_uses_nothing_that_the_dask_runner_gets_wrong(store):
     folder = str(store.folder)
     pipeline, applied = beam.Pipeline("FnApiRunner"), []
     graph.build(
-        pipeline, Job(folder, folder, folder, folder, store.trust.policy, (), "", None, 2), 2
+        pipeline, Job(folder, folder, folder, folder, store.trust.policy, (), "", None, 2, None), 2
     )
 
     class Visitor(beam.pipeline.PipelineVisitor):
         def visit_transform(self, node):
-            if "/Tasks/" not in node.full_label:  # Dask replaces Create as a whole.
+            if "/Tickets/" not in node.full_label:  # Dask replaces Create as a whole.
                 applied.append(node)
 
     pipeline.visit(Visitor())

@@ -176,6 +176,18 @@ def test_an_unread_forgery_hides_no_deletion(store, forgery_comes_first):
     assert store.changes() == [("a", "missing")]
 
 
+def test_an_attestation_keeps_its_date_when_a_new_key_signs_it_too(store):
+    successor = Stratalize("successor")
+    store.trusting(KEY.keys(successor)).put("a.jsonl", KEY.attest({"a": 1}))
+    store.run()
+    (first,) = store.table("receipts")
+    store.put("a.jsonl", successor.attest({"a": 1}), KEY.attest({"a": 1}))
+    for _ in range(2):
+        store.run()
+        dates = {row["key_id"]: row["first_seen_at"] for row in store.table("receipts")}
+        assert dates[KEY.id] == first["first_seen_at"] < dates[successor.id]
+
+
 def test_a_run_over_other_paths_is_no_deletion_and_says_so(store):
     one, two = store.put("1.jsonl", A), store.put("2.jsonl", B)
     store.run()

@@ -84,8 +84,9 @@ class Versions:
         ranks = np.array([RANK[j.integrity] for j in verdicts.judgements], np.int64)
         rank = ranks[verdicts.judgement_of]
         tracked = columns.present(new["id"]) & columns.where(new["profile"], PROFILES.__contains__)
-        # Of the copies of a version, the most trusted stands for it.
+        # Of the copies of a version, the most trusted stands for it, and then one seen before.
         demerit = (2 - rank) * 8 + verdicts.forged * 4 + (ledger.first_seen == NEVER) * 2
+        demerit += ledger.first_seen == ledger.now
         order = (demerit * 4 + 2 - verdicts.anchoring) << 32 | np.arange(new.num_rows)
         best = columns.minimum(ledger.new_version[tracked], order[tracked], ledger.versions)
         old_row = columns.firsts(ledger.old_version, ledger.versions)
