@@ -8,7 +8,7 @@ from typing import Any
 import orjson
 import rfc8785
 
-from receipt_audit.core.strict_json import AwkwardNumber
+from receipt_audit.core.strict_json import AwkwardNumber, Json
 
 _SORTED = orjson.OPT_SORT_KEYS
 _ASTRAL = re.compile(rb"[\xf0-\xf4]")
@@ -52,19 +52,29 @@ def _awkward(value: Any) -> orjson.Fragment:
     return orjson.Fragment(rfc8785.dumps(float(value)))
 
 
-def _utf16(name: str) -> bytes:
+def _units(name: str) -> bytes:
     return name.encode("utf-16-be", "surrogatepass")
 
 
-def _ecmascript(name: str) -> tuple[int, bytes]:
-    if _INDEX.fullmatch(name) and int(name) <= _LAST_INDEX:
-        return int(name), b""
-    return _LAST_INDEX + 1, _utf16(name)
+def _utf16(members: Json) -> list[str]:
+    return sorted(members, key=None if "".join(members).isascii() else _units)
 
 
-def _ordered(value: Any, order: Callable[[str], Any]) -> Any:
+def _ecmascript(members: Json) -> list[str]:
+    return sorted(_utf16(members), key=_index)
+
+
+def _index(name: str) -> int:
+    """A name that is no array index follows all that are."""
+    return min(int(name), _LAST_INDEX + 1) if _INDEX.fullmatch(name) else _LAST_INDEX + 1
+
+
+def _ordered(value: Any, order: Callable[[Json], list[str]]) -> Any:
     if type(value) is dict:
-        return {name: _ordered(value[name], order) for name in sorted(value, key=order)}
+        return {
+            name: item if type(item := value[name]) is str else _ordered(item, order)
+            for name in order(value)
+        }
     if type(value) is list:
         return [_ordered(item, order) for item in value]
     return value
