@@ -35,13 +35,15 @@ class Channel(NamedTuple):
                 np.argsort(receivers.astype(np.min_scalar_type(count)), kind="stable")
             )
         (batch,) = table.to_batches()
-        sink, start = pa.BufferOutputStream(), 0
         options = pa.ipc.IpcWriteOptions(compression="zstd" if files.is_remote(job.work) else None)
-        with pa.ipc.new_file(sink, batch.schema, options=options) as writer:
+        with (
+            files.writing(files.join(job.work, self.name, sender)) as sink,
+            pa.ipc.new_file(sink, batch.schema, options=options) as writer,
+        ):
+            start = 0
             for rows in np.bincount(receivers, minlength=count).tolist():
                 writer.write_batch(batch.slice(start, rows))
                 start += rows
-        files.write(files.join(job.work, self.name, sender), sink.getvalue())
 
     def send_by_key(self, job: Job, layout: Layout, sender: str, columns: Any, key: str) -> None:
         self.send(job, sender, columns, buckets_of(columns[key], layout.buckets), layout.buckets)
