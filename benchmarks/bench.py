@@ -379,7 +379,7 @@ def main():
         "--dir",
         type=Path,
         default=Path(tempfile.gettempdir(), "receipt-audit-bench"),
-        help="keeps the stores: 35 GB",
+        help="keeps the stores: 65 GB",
     )
     parser.add_argument("--node", default="node", help="Node 25 or later")
     parser.add_argument("--anvil", default=os.environ.get("RECEIPT_AUDIT_ANVIL", "anvil"))
