@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from datetime import UTC, datetime
 from typing import Any
 
@@ -31,7 +31,7 @@ from receipt_audit.engine.paging import batches
 from receipt_audit.errors import LedgerError
 from receipt_audit.schemas.codes import Code
 from receipt_audit.schemas.manifest import FactsPart
-from receipt_audit.schemas.tables import ARCHIVES, TEXT, layout
+from receipt_audit.schemas.tables import TEXT, layout
 from receipt_audit.storage import runs
 from receipt_audit.storage.runs import Run
 
@@ -100,7 +100,8 @@ class _Gathered:
 def gather(job: Job, tally: Tally) -> Layout:
     plan = job.load("plan", Plan)
     gathered = _Gathered(job, plan, tally)
-    _write_archives(job, tally, (gathered.add(archive) for archive in archives_in(plan.archives)))
+    rows = (row for archive in archives_in(plan.archives) for row in _rows(gathered.add(archive)))
+    parts.write_rows(job, tally, "archives", batches(rows), counted_by="status")
     facts, placements = gathered.facts, gathered.placements
 
     shards = memory = 0
@@ -246,13 +247,6 @@ def _rows(archive: Archive) -> Iterator[tuple[Any, ...]]:
                 0,
                 None,
             )
-
-
-def _write_archives(job: Job, tally: Tally, archives: Iterable[Archive]) -> None:
-    for number, batch in enumerate(batches(row for archive in archives for row in _rows(archive))):
-        table = pa.table([list(column) for column in zip(*batch, strict=True)], schema=ARCHIVES)
-        tally.counts["archives"].update(table["status"].to_pylist())
-        parts.write_part(job, tally, "archives", f"part-{number:05}", table)
 
 
 def _raise_damage(job: Job, shape: Layout, damaged: list[Archive]) -> None:

@@ -14,9 +14,9 @@ Pages = list[tuple[int, bytes]]
 _PAGE_ITEMS = 20_000
 
 
-def batches(items: Iterable[T]) -> Iterator[list[T]]:
+def batches(items: Iterable[T], size: int | None = None) -> Iterator[list[T]]:
     rest = iter(items)
-    while batch := list(islice(rest, _PAGE_ITEMS)):
+    while batch := list(islice(rest, size or _PAGE_ITEMS)):
         yield batch
 
 

@@ -1,5 +1,6 @@
 """Write and read the Parquet parts of a run's tables."""
 
+from collections.abc import Iterable
 from hashlib import sha256
 from typing import Any
 
@@ -50,6 +51,16 @@ def write_part(job: Job, tally: Tally, name: str, part: str, columns: Any) -> No
     if table.num_rows:
         tally.counts["rows"][name] += table.num_rows
         store(job, tally, f"{name}/{part}.parquet", to_parquet(table))
+
+
+def write_rows(
+    job: Job, tally: Tally, name: str, batches: Iterable[list[Any]], *, counted_by: str
+) -> None:
+    """Write a table, a part for each batch of rows, and count the values of one column."""
+    for number, batch in enumerate(batches):
+        table = pa.table([list(column) for column in zip(*batch, strict=True)], schema=TABLES[name])
+        tally.counts[name].update(table[counted_by].to_pylist())
+        write_part(job, tally, name, f"part-{number:05}", table)
 
 
 def store(job: Job, tally: Tally, path: str, data: bytes | pa.Buffer) -> None:

@@ -12,7 +12,7 @@ from receipt_audit.engine.job import Archive, Assignment, Job, PieceResult, arch
 from receipt_audit.engine.paging import Pages
 from receipt_audit.errors import StorageError
 from receipt_audit.schemas.manifest import FactsPart
-from receipt_audit.storage import files, runs, upkeep
+from receipt_audit.storage import files, upkeep
 
 # Costs are in bytes of plain JSON Lines that take as long to verify.
 _LEAST_COST, _MOST_COST = 2 * MIB, 512 * MIB
@@ -66,10 +66,11 @@ class Planner:
 
     def _place(self, archive: Archive) -> tuple[str | PieceResult, ...]:
         cost, placed = _cost(archive), []
-        piece_cost = self._least if cost > self._least and cost > self._share() else None
+        piece_cost = self._least if cost > self._share() else None
         for piece in _pieces(self._job, archive, cost, piece_cost, self._total):
-            placed.append(result := self._finished.result(piece.id) or piece.id)
-            if isinstance(result, str):
+            result = self._finished.result(piece.id)
+            placed.append(piece.id if result is None else result)
+            if result is None:
                 if piece.cost > self._room:
                     self._close_task()
                     self._room = self._share()
@@ -135,8 +136,7 @@ class _Finished:
                 mark = job.mark(name)
             except ValueError:
                 continue  # Cut off by the kill. Its pieces are read again.
-            expected = {runs.facts_address(job.scratch, digest): digest for digest in mark.parts}
-            spoiled = {expected[address] for address in upkeep.altered(expected)}
+            spoiled = upkeep.spoiled_facts(job.scratch, mark.parts)
             self.parts |= mark.parts
             self._results |= {
                 result.id: msgspec.msgpack.encode(result)

@@ -71,9 +71,7 @@ class Reusable:
                     and reading.extraction == job.extraction
                 ):
                     to_scan.update(own)
-        expected = {runs.facts_address(job.out, part): part for part in parts}
-        #: Parts that are gone or altered.
-        self.spoiled = {expected[address] for address in upkeep.altered(expected)}
+        self.spoiled = upkeep.spoiled_facts(job.out, parts)
         self._wanting = {
             source for part in to_scan - self.spoiled for source in self._wanting_keys(part)
         }

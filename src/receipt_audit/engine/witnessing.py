@@ -1,10 +1,8 @@
 """Witnesses in the engine: their table, and their join with the digests that they speak of."""
 
 from collections.abc import Iterator
-from itertools import islice
 
 import numpy as np
-import pyarrow as pa
 import pyarrow.compute as pc
 
 from receipt_audit.core import instants
@@ -13,8 +11,9 @@ from receipt_audit.engine import columns, parts
 from receipt_audit.engine.columns import NEVER
 from receipt_audit.engine.exchange import Channel
 from receipt_audit.engine.job import Job, Layout, Tally
+from receipt_audit.engine.paging import batches
 from receipt_audit.schemas.policy import AnchorWitness, OutcomeWitness
-from receipt_audit.schemas.tables import COUNT, FLAG, TEXT, TIME, WITNESSES, layout
+from receipt_audit.schemas.tables import COUNT, FLAG, TEXT, TIME, layout
 from receipt_audit.storage import runs
 from receipt_audit.storage.trust_files import Trust
 
@@ -44,12 +43,8 @@ def store_witnesses(job: Job, tally: Tally, trust: Trust) -> None:
                 {"witnesses": last.manifest.counts["witnesses"], "rows": {"witnesses": total}}, {}
             )
         return
-    rows, number = _rows(trust), 0
-    while batch := list(islice(rows, _ROWS_PER_PART)):
-        table = pa.table([list(column) for column in zip(*batch, strict=True)], schema=WITNESSES)
-        tally.counts["witnesses"].update(row[0] for row in batch)
-        parts.write_part(job, tally, "witnesses", f"part-{number:05}", table)
-        number += 1
+    rows = batches(_rows(trust), _ROWS_PER_PART)
+    parts.write_rows(job, tally, "witnesses", rows, counted_by="witness")
 
 
 def _rows(trust: Trust) -> Iterator[tuple[str, str | None, int | None, str | None, str]]:

@@ -1,5 +1,6 @@
 """Check an output folder against its manifests, and prune its old runs."""
 
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
@@ -30,6 +31,12 @@ def altered(expected: dict[str, str]) -> dict[str, str]:
     with ThreadPoolExecutor(8) as pool:
         faults = zip(expected, pool.map(fault, expected), strict=True)
         return {address: found for address, found in faults if found is not None}
+
+
+def spoiled_facts(out: str, digests: Iterable[str]) -> set[str]:
+    """Return the parts of facts that are gone or altered."""
+    expected = {runs.facts_address(out, digest): digest for digest in digests}
+    return {expected[address] for address in altered(expected)}
 
 
 def strays(run: Run) -> list[str]:
