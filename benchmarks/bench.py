@@ -25,6 +25,20 @@ from stores import HERE, archives, converted, make
 import receipt_audit
 
 CLI = Path(sys.executable).with_name("receipt-audit")
+USERS_PIPELINE = """
+import sys, apache_beam as beam, receipt_audit
+from receipt_audit.transforms import ReadRecords, VerifyRecords
+with beam.Pipeline("FnApiRunner") as pipeline:
+    (
+        pipeline
+        | beam.Create(sys.argv[2:])
+        | ReadRecords()
+        | VerifyRecords(receipt_audit.load_trust(sys.argv[1]))
+        | beam.Filter(lambda report: report.integrity != "valid")
+        | beam.combiners.Count.Globally()
+        | beam.Map(print)
+    )
+"""
 
 
 class Bench:
@@ -297,6 +311,46 @@ class Bench:
         folder = self.store("proofs", 200_000)
         show(f"proofs {self.count:,}", self.run(folder, unknown=self.count))
 
+    def crowds(self):
+        """Much under one name, or many names to try, against the same work spread as usual."""
+        for crowded, usual in (
+            ("one-mandate", "many-mandates"),
+            ("attestation-keys", "attestation"),
+        ):
+            base, ours = (
+                self.run(self.store(kind, 200_000), valid=self.count, open=0)
+                for kind in (usual, crowded)
+            )
+            show(f"{usual} {self.count:,}", base)
+            show(f"{crowded} {self.count:,}", ours, over_usual=ours.seconds / base.seconds)
+
+    def steps(self):
+        """ACRs of 1,000 steps with their leaves, and a night on which nothing has changed."""
+        folder = self.store("acr-1000", 4000)
+        for name, fresh in (("ACRs of 1,000 steps", True), ("an unchanged night", False)):
+            timing = self.run(folder, fresh=fresh, valid=self.count)
+            show(
+                f"{name}: {self.count:,}",
+                timing,
+                microseconds_a_step=timing.seconds / self.count * 1e3,
+            )
+
+    def transform(self):
+        """`ReadRecords` and `VerifyRecords` in a user's pipeline, which has one process, against `run` with one."""
+        for kind in ("gsr", "scorecompute"):
+            folder = self.store(kind, 100_000)
+            run = self.run(folder, "--workers", 1, invalid=self.count // 1000)
+            own = timed(
+                sys.executable, "-c", USERS_PIPELINE, folder / "policy.toml", *archives(folder)
+            )
+            assert int(own.output) == self.count // 1000
+            show(
+                f"VerifyRecords, {kind} {self.count:,}",
+                own,
+                run=run.seconds,
+                over_run=own.seconds / run.seconds,
+            )
+
     def evidence(self):
         """Receipts alone, then with their evidence in other files."""
         folder = self.store("evidence", 500_000)
@@ -406,6 +460,9 @@ SECTIONS = (
     "nights",
     "variations",
     "formats",
+    "crowds",
+    "steps",
+    "transform",
     "evidence",
     "forms",
     "million_files",

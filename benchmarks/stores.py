@@ -11,7 +11,7 @@ import sys
 import tarfile
 from concurrent.futures import ProcessPoolExecutor
 from datetime import timedelta
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import make_store
@@ -23,7 +23,7 @@ HERE = Path(__file__).parent
 sys.path.insert(0, str(HERE.parent / "fixtures"))
 import issuer as make  # noqa: E402
 
-FILES = 20
+FILES, KEYS = 20, 1000
 KEY, CALCULATOR = make.Stratalize(), make.ScoreCompute()
 GATEWAYS = {"EdDSA": make.Oati("ed"), "ES256": make.Oati("ec", "ES256")}
 WORDS = [
@@ -58,6 +58,29 @@ def attestation(size, n, rng):
         for i in range(size)
     ]
     return [KEY.attest({"data": {"rows": rows}}, at(n))]
+
+
+@cache
+def many_keys():
+    return [make.Stratalize(f"rotation {number}") for number in range(KEYS)]
+
+
+def rotating(n, rng):
+    """Attestations name no key. Each key signs a hundred, and the last of all signs the rest."""
+    (response,) = attestation(10, n, rng)
+    del response["_stratalize"]
+    return [many_keys()[min(n // 100, KEYS - 1)].attest(response, at(n))]
+
+
+def mandated(mandates, n, _):
+    """A purchase with its envelope, and each mandate before its first."""
+    gateway, name = GATEWAYS["EdDSA"], f"m{n % mandates}"
+    terms = make.purchase_limits("1000000")
+    return [
+        *([gateway.mandate(name, **terms)] if n < mandates else []),
+        gateway.envelope(f"r{n}", at(n), name),
+        gateway.receipt(f"r{n}", at(n), name, **make.purchase(f"0.{n % 90 + 10}")),
+    ]
 
 
 def acr(steps, n, _):
@@ -127,6 +150,9 @@ MAKERS = {
     "oati-es256": partial(oati, "ES256"),
     "attestation": partial(attestation, 10),
     "attestation-40k": partial(attestation, 500),
+    "attestation-keys": rotating,
+    "one-mandate": partial(mandated, 1),
+    "many-mandates": partial(mandated, 2000),
     "acr": bare_acr,
     "acr-1000": partial(acr, 1000),
     "proofs": proofs,
@@ -197,7 +223,10 @@ def store(root, kind, count, first=0):
         make.write_policy(
             folder,
             {
-                "stratalize": (KEY.keys(), pins),
+                "stratalize": (
+                    KEY.keys(*(many_keys() if kind == "attestation-keys" else ())),
+                    pins,
+                ),
                 "scorecompute": (CALCULATOR.keys(), {}),
                 "oati": (bundle, {}),
             },

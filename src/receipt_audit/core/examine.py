@@ -7,12 +7,12 @@ from itertools import chain
 from msgspec.structs import replace
 
 from receipt_audit.core import export_changes, limits, strict_json
-from receipt_audit.core.facts import Case, Fact, Seal, Signature
+from receipt_audit.core.facts import Case, Fact
 from receipt_audit.core.found import Found
 from receipt_audit.core.record import CHATTER, Record
 from receipt_audit.core.record_codes import RecordCode
 from receipt_audit.core.search import search
-from receipt_audit.crypto.signatures import Verifier, verifier
+from receipt_audit.core.trials import check_signatures
 from receipt_audit.schemas.codes import Code
 from receipt_audit.schemas.findings import Finding
 from receipt_audit.trust.policy import Policy
@@ -24,9 +24,6 @@ _CHATTER = Case(CHATTER, ())
 _ROUNDED = Code.DIGITS_UNSIGNED()
 #: A batch ends once it has this much. Its parsed records should still fit the processor's cache.
 BATCH_BYTES, BATCH_RECORDS = limits.MIB, 1000
-
-#: Each key to try, with the signature if it verifies; and the signature if none does.
-_Trial = tuple[list[tuple[Verifier, Signature]], Signature]
 
 
 def examine(records: Iterable[Record], policy: Policy) -> list[Fact]:
@@ -47,7 +44,7 @@ def examine_batch(records: list[Record], policy: Policy) -> list[Fact]:
     formats = policy.formats
     finds = [search(record, formats) for record in records]
     groups = [_facts(found, policy) for found in finds]
-    _check_signatures(chain.from_iterable(groups), policy)
+    check_signatures(chain.from_iterable(groups), policy)
     unsound = set(filter(_is_unsound, {fact.case for group in groups for fact in group}))
     facts: list[Fact] = []
     for record, digest, found, group in zip(records, digests, finds, groups, strict=True):
@@ -110,7 +107,7 @@ def _second_look(
         return facts
     for text, change in export_changes.undone(record):
         former = _facts(search(replace(record, data=text), policy.formats), policy)
-        _check_signatures(former, policy)
+        check_signatures(former, policy)
         facts = _excused(facts, former, change)
     return facts
 
@@ -140,47 +137,3 @@ def _excused(stored: list[Fact], former: list[Fact], change: Finding) -> list[Fa
 def _damage(facts: list[Fact]) -> int:
     hole = RecordCode.RECORD_HOLE.name
     return sum(f.case.kind is None and f.case.findings[0].code != hole for f in facts)
-
-
-def _check_signatures(facts: Iterable[Fact], policy: Policy) -> None:
-    trials: dict[Case, list[_Trial]] = {}
-    outcomes: dict[tuple[Case, tuple[Signature, ...]], Case] = {}
-    for fact in facts:
-        if not fact.seals:
-            continue
-        case = fact.case
-        if (own := trials.get(case)) is None:
-            own = trials[case] = [_trial(case, s, policy) for s in case.signatures if s.sealed]
-        checked = tuple(map(_checked, own, fact.seals))
-        if (outcome := outcomes.get((case, checked))) is None:
-            results = iter(checked)
-            signatures = tuple(next(results) if s.sealed else s for s in case.signatures)
-            outcome = outcomes[case, checked] = replace(case, signatures=signatures)
-        fact.settle(outcome)
-
-
-def _trial(case: Case, signature: Signature, policy: Policy) -> _Trial:
-    keys = policy.keys_to_try(case.kind, signature)
-    attempts = [
-        (
-            verifier(key.algorithm, key.material),
-            replace(signature, tried=(key.fingerprint,), verified_by=key.fingerprint),
-        )
-        for key in keys
-    ]
-    return attempts, replace(signature, tried=tuple(key.fingerprint for key in keys))
-
-
-def _checked(trial: _Trial, seal: Seal) -> Signature:
-    (attempts, unverified), (value, message) = trial, seal
-    for attempt in attempts:
-        verify, verified = attempt
-        if not isinstance(message, bytes):
-            if form := next((name for name, text in message.items() if verify(value, text)), None):
-                return replace(verified, form=form)
-        elif verify(value, message):
-            if attempt is not attempts[0]:  # The next record is likely to be under this key too.
-                attempts.remove(attempt)
-                attempts.insert(0, attempt)
-            return verified
-    return unverified

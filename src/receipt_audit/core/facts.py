@@ -23,7 +23,7 @@ class Adoption(msgspec.Struct, frozen=True, gc=False):
     since: int | None
 
 
-class Signature(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
+class Signature(msgspec.Struct, frozen=True, omit_defaults=True, gc=False, cache_hash=True):
     """One signature of an object, and what came of checking it.
 
     Its key is found by `fingerprint` if there is one, else by `key_id`. With neither, each key
