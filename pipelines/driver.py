@@ -126,10 +126,9 @@ def audit(request: Request) -> Iterator[Run]:
             previous,
             backfill=request.command == "backfill",
             full=request.full,
-            # No signature covers what a killed run left, so a fact could be planted there.
-            resumes=not request.full and key is None,
+            mark_key=signing.mark_key(key),
             accepted=any(change.loosens for change in changes),
-            delivered=previous is not None and previous.is_delivered,
+            delivered=previous is not None and signing.is_delivered(previous),
             waivers_seen=policy_check.waivers_seen(previous),
         )
         try:
@@ -140,6 +139,7 @@ def audit(request: Request) -> Iterator[Run]:
             else:
                 _phase(request, "Publishing")
                 run = runs.publish(out, manifest, partial(signing.sign_manifest, key=key))
+                run = replace(run, delivery=signing.delivery(run, key))
         except BaseException as error:
             # Marks and facts stay for the next run to resume from, unless nothing was to be done.
             with suppress(StorageError):

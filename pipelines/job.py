@@ -1,5 +1,6 @@
 """What every stage of a run is told, and what each adds to its totals."""
 
+import hmac
 import os
 import pickle
 import secrets
@@ -25,6 +26,8 @@ from receipt_audit.verification import pointer_path
 
 T = TypeVar("T")
 
+_SEAL_BYTES = 32
+
 
 @dataclass(frozen=True)
 class Job:
@@ -43,8 +46,9 @@ class Job:
     #: Keep the store of the run before, and only judge it again.
     backfill: bool = False
     full: bool = False
-    #: Take over what the reading tasks of a killed run found.
-    resumes: bool = False
+    #: Seals the marks. In a signed run, whoever can write to the output folder does not know it,
+    #: and so can plant neither a fact nor a time.
+    mark_key: bytes = field(default=b"", repr=False)
     #: Trust got looser, by a recorded decision.
     accepted: bool = False
     #: The alert of the run before was delivered.
@@ -91,15 +95,26 @@ class Job:
 
     def leave_mark(self, name: str, data: bytes = b"") -> None:
         if not self.is_users_own:
-            files.write(files.join(self.marks, f"{self.token}.{name}"), data)
+            name = f"{self.token}.{name}"
+            files.write(files.join(self.marks, name), self._seal(name, data) + data)
 
     def mark(self, name: str, kind: type[T]) -> T | None:
         """Return what this very run has noted. A runner that loses a worker runs its tasks again."""
+        return self.any_mark(f"{self.token}.{name}", kind)
+
+    def any_mark(self, name: str, kind: type[T]) -> T | None:
+        """Return a mark of this run or of a killed one, if it is whole and has this run's seal."""
         try:
-            data = files.read(files.join(self.marks, f"{self.token}.{name}"))
+            sealed = files.read(files.join(self.marks, name))
         except files.NotFoundError:
             return None
+        seal, data = sealed[:_SEAL_BYTES], sealed[_SEAL_BYTES:]
+        if not hmac.compare_digest(seal, self._seal(name, data)):
+            return None
         return msgspec.msgpack.decode(data, type=kind)
+
+    def _seal(self, name: str, data: bytes) -> bytes:
+        return hmac.digest(self.mark_key, os.fsencode(name) + b"\0" + data, "sha256")
 
     @cached_property
     def packed(self) -> "PackedJob":

@@ -6,11 +6,13 @@ import shutil
 import subprocess
 import zipfile
 from hashlib import sha256
+from pathlib import Path
 
 import pytest
 
+import receipt_audit
 from receipt_audit.reperformance import package
-from receipt_audit.storage import signing
+from receipt_audit.storage import runs, signing
 
 from support import KEY, Store, cli, refused
 
@@ -80,6 +82,27 @@ def test_a_rewritten_head_is_refused(taken_up, keys, tmp_path, edit, signer, sta
     assert saying in check(out, keys / "ours.pub", 3)
     to = ("--to", tmp_path / "report", "--public-key", keys / "ours.pub")
     refused("report", out, *to, saying=saying, status=1)
+
+
+def test_only_the_key_can_use_an_alert_up(store, keys):
+    store.put("a.jsonl", KEY.gsr("a"), KEY.gsr("b"))
+    earlier = Path(store.run(sign_key=keys / "ours").run_dir, runs.DELIVERED)
+    store.put("a.jsonl", KEY.gsr("a"))
+    unheard = receipt_audit.run(store.archive, store.trust, store.out, sign_key=keys / "ours")
+    shutil.copy(earlier, unheard.run_dir)
+    for status in (3, 0):
+        store.cli_run("--sign-key", keys / "ours", "--fail-on", "new", expect=status)
+
+
+@pytest.mark.parametrize(("killed_under", "reused"), [("ours", 1), ("theirs", 0), (None, 0)])
+def test_a_signed_run_resumes_only_from_its_own_marks(
+    store, keys, monkeypatch, killed_under, reused
+):
+    store.put("a.jsonl", KEY.gsr("a"))
+    with monkeypatch.context() as patch, pytest.raises(KeyError):
+        patch.setattr(runs, "publish", lambda *_: {}["killed"])
+        store.run(sign_key=killed_under and keys / killed_under)
+    assert store.run(sign_key=keys / "ours").reused == reused
 
 
 def test_an_auditor_checks_a_report_with_standard_tools(demo, keys, tmp_path):

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Literal
 
@@ -35,6 +35,7 @@ class Summary:
     changed: int
     #: Every count of the manifest.
     counts: Counts
+    _delivery: bytes = field(default=b"", repr=False, compare=False)
 
     @classmethod
     def of(cls, run: runs.Run, *, published: bool = True) -> "Summary":
@@ -52,6 +53,7 @@ class Summary:
             counts.get("receipts", {}).get("reused", 0),
             counts.get("changes", {}).get("verdict", 0),
             counts,
+            run.delivery,
         )
 
     def count(self, subject: str, value: str) -> int:
@@ -110,7 +112,7 @@ class Summary:
     def mark_delivered(self) -> None:
         """Say that this run's new exceptions have reached someone. Until then they stay new."""
         if self.run_dir is not None:
-            files.write(files.join(self.run_dir, runs.DELIVERED), b"", durable=True)
+            files.write(files.join(self.run_dir, runs.DELIVERED), self._delivery, durable=True)
 
 
 def exit_code(fail_on: FailOn, *, failed: bool, undecided: bool) -> int:

@@ -147,11 +147,12 @@ def _pieces(
 
 
 def left_marks(job: Job) -> Iterator[Mark]:
-    """Yield what the reading tasks of other runs left. One that a kill cut off is passed over."""
+    """Yield what the reading tasks of other runs left. Another release's may not decode."""
     for name in files.names(job.marks):
         if ".read." in name and not name.startswith(job.token):
-            with suppress(ValueError, files.NotFoundError):
-                yield msgspec.msgpack.decode(files.read(files.join(job.marks, name)), type=Mark)
+            with suppress(ValueError):
+                if (mark := job.any_mark(name, Mark)) is not None:
+                    yield mark
 
 
 class _Finished:
@@ -160,7 +161,7 @@ class _Finished:
     def __init__(self, job: Job) -> None:
         self.parts: dict[str, FactsPart] = {}
         self._results: dict[str, bytes] = {}
-        for mark in left_marks(job) if job.resumes else ():
+        for mark in () if job.full else left_marks(job):
             spoiled = upkeep.spoiled_facts(job.scratch, mark.parts)
             self.parts |= mark.parts
             self._results |= {

@@ -6,7 +6,7 @@ import secrets
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import cached_property
 from hashlib import sha256
@@ -39,6 +39,8 @@ class Run:
     manifest: Manifest
     #: The SHA-256 of its manifest, which covers all its parts and every earlier run.
     sha256: str
+    #: What to write into `delivered` once its alert is out. Only the run's own process has it.
+    delivery: bytes = field(default=b"", repr=False, compare=False)
 
     @property
     def id(self) -> str:
@@ -76,13 +78,6 @@ class Run:
             for at in (manifest.previous_time, looked)
         )
         return Clock(now, settled, *earlier)
-
-    @property
-    def is_delivered(self) -> bool:
-        """Tell whether its new exceptions were alerted on. Format 1 took that for granted."""
-        if self.manifest.format_version == 1:
-            return not self.manifest.counts["archives"].get("unreadable")
-        return files.exists(files.join(self.folder, DELIVERED))
 
     @property
     def is_pruned(self) -> bool:

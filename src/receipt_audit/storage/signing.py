@@ -4,6 +4,7 @@ A signature is 64 raw bytes over a file's exact bytes, which `openssl pkeyutl -r
 A manifest holds the digest of the one before it, so its signature covers every earlier run.
 """
 
+import hmac
 from hashlib import sha256
 
 from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
@@ -12,7 +13,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey,
 
 from receipt_audit.errors import LedgerError, UsageError
 from receipt_audit.storage import files
-from receipt_audit.storage.runs import MANIFEST, Run, read_checked
+from receipt_audit.storage.runs import DELIVERED, MANIFEST, Run, read_checked
 
 SIGNATURE = f"{MANIFEST}.sig"
 
@@ -71,6 +72,36 @@ def sign_manifest(folder: str, data: bytes, key: Ed25519PrivateKey | None) -> No
     """Call before the manifest is written, so that no published run lacks its signature."""
     if key is not None:
         files.write(files.join(folder, SIGNATURE), key.sign(data), durable=True)
+
+
+def mark_key(key: Ed25519PrivateKey | None) -> bytes:
+    """Derive the key that seals a run's marks. Workers get this, and never the signing key."""
+    if key is None:
+        return b""
+    return hmac.digest(key.private_bytes_raw(), b"receipt-audit marks", "sha256")
+
+
+def delivery(run: Run, key: Ed25519PrivateKey | None) -> bytes:
+    return b"" if key is None else key.sign(_delivered(run))
+
+
+def is_delivered(run: Run) -> bool:
+    """Tell whether its new exceptions were alerted on. Format 1 took that for granted.
+
+    Of a signed run only its key can say so, or a writer of the folder could use an alert up.
+    """
+    if run.manifest.format_version == 1:
+        return not run.manifest.counts["archives"].get("unreadable")
+    try:
+        signature = files.read(files.join(run.folder, DELIVERED))
+    except files.NotFoundError:
+        return False
+    signed_by = run.manifest.signed_by
+    return signed_by is None or verifies(signed_by, signature, _delivered(run))
+
+
+def _delivered(run: Run) -> bytes:
+    return f"receipt-audit delivered {run.sha256}".encode()
 
 
 def signer_of(run: Run) -> str | None:
