@@ -165,18 +165,21 @@ def test_policy_and_content_digests(tmp_path):
 def test_a_bundle_is_held_against_its_manifest(store):
     tokens = [ISSUER.peac("a"), ISSUER.peac("b")]
     manifest = {
+        "files": [{"path": "policy/policy.yaml", "sha256": digest(b"allow: true"), "size": 11}],
         "receipts": [{"receipt_hash": digest(t)} for t in tokens],
         "version": "peac-bundle/0.1",
     }
     manifest["content_hash"] = digest(line(manifest))
     seal = ISSUER.token({"content_hash": manifest["content_hash"]}, typ="peac-receipt/0.1")
 
-    def audited(records, manifest, keys):
+    def audited(records, manifest, keys, policies=(b"allow: true",)):
         with zipfile.ZipFile(store.archive / "bundle.zip", "w") as bundle:
             bundle.writestr("manifest.json", json.dumps(manifest, indent=2))
             bundle.writestr("receipts.ndjson", b"\n".join(records) + b"\n")
             bundle.writestr("keys/keys.json", json.dumps(ISSUER.jwks(), indent=2))
             bundle.writestr("bundle.sig", seal)
+            for text in policies:
+                bundle.writestr("policy/policy.yaml", text)
         store.out = store.out.with_name(f"{store.out.name}+")
         store.policy = write_policy(store.folder / "trust", {"peac": (keys, {})})
         store.run()
@@ -186,6 +189,9 @@ def test_a_bundle_is_held_against_its_manifest(store):
     assert audited(tokens[:1], manifest, ISSUER.jwks()) == {"BUNDLE_INCOMPLETE"}
     cut = manifest | {"receipts": manifest["receipts"][:1]}
     assert audited(tokens[:1], cut, ISSUER.jwks()) == {"DIGEST_MISMATCH", "EVIDENCE_ORPHANED"}
+    for policies, flaw in (([b"allow: none"], "has other content"), ([], "is not there")):
+        assert audited(tokens, manifest, ISSUER.jwks(), policies) == {"ARCHIVE_DAMAGED"}
+        assert f"which its manifest.json lists, {flaw}" in store.table("archives")[0]["detail"]
     stranger = Signer("other", seed="two").jwks()
     assert audited(tokens, manifest, stranger) == {"KEY_UNKNOWN", "BUNDLE_UNCONFIRMED"}
 

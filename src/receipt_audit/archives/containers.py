@@ -4,6 +4,7 @@ import io
 from collections.abc import Generator, Iterator
 from typing import Any, NamedTuple, cast
 
+from receipt_audit.archives import manifests
 from receipt_audit.archives.codecs import chunks_of
 from receipt_audit.archives.streams import (
     Budget,
@@ -97,7 +98,7 @@ def _last_zip(file: Any, size: int, budget: Budget) -> Generator[Member, None, i
     starts = [*(entry.header_offset for entry in entries), archive.start_dir]
     if starts[0] < 0:
         raise DamageError("its directory points outside the file")
-    unlisted = False
+    unlisted, readable = False, []
     for entry, following in zip(entries, starts[1:], strict=True):
         unlisted |= following - _end_of(entry, file) > _ZIP_DESCRIPTOR_BYTES
         if entry.flag_bits & 1:
@@ -108,6 +109,7 @@ def _last_zip(file: Any, size: int, budget: Budget) -> Generator[Member, None, i
             # `zipfile` expands the other methods without any bound on memory.
             yield Member(entry.filename, None, "only stored and deflated members are read")
         else:
+            readable.append(entry)
             yield Member(entry.filename, Stream(_zip_content(archive, entry, budget)))
     file.seek(max(size - _ZIP_TAIL, 0))
     end = (tail := file.read()).rpartition(_ZIP_END)[2]
@@ -117,6 +119,7 @@ def _last_zip(file: Any, size: int, budget: Budget) -> Generator[Member, None, i
         raise DamageError("its directory lists fewer members than it should")
     if end[_ZIP_END_BYTES - len(_ZIP_END) + len(archive.comment) :].strip(b"\0\r\n"):
         raise DamageError("other content follows the end of the zip")
+    manifests.check(readable, lambda entry: _zip_content(archive, entry, budget))
     return min(int(starts[0]), size - 1)
 
 

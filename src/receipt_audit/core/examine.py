@@ -18,7 +18,7 @@ from receipt_audit.schemas.findings import Finding
 from receipt_audit.trust.policy import Policy
 
 #: Raise it when reading or examining would give other facts, whatever the format.
-FACTS_VERSION = 3
+FACTS_VERSION = 4
 
 _CHATTER = Case(CHATTER, ())
 _ROUNDED = Code.DIGITS_UNSIGNED()
@@ -45,11 +45,15 @@ def examine_batch(records: list[Record], policy: Policy) -> list[Fact]:
     finds = [search(record, formats) for record in records]
     groups = [_facts(found, policy) for found in finds]
     check_signatures(chain.from_iterable(groups), policy)
-    unsound = set(filter(_is_unsound, {fact.case for group in groups for fact in group}))
+    cases = {fact.case for group in groups for fact in group}
+    unsound = set(filter(_is_unsound, cases))
+    unsigned = {c for c in cases - unsound if formats.is_evidence(c.kind) and not c.signatures}
     facts: list[Fact] = []
     for record, digest, found, group in zip(records, digests, finds, groups, strict=True):
         if unsound and any(fact.case in unsound for fact in group):
             group = _second_look(record, found, group, policy)
+        if unsigned and any(fact.case in unsigned for fact in group):
+            _doubt_evidence(record, found, group, unsigned, policy)
         for slot, fact in enumerate(group):
             fact.archive, fact.member = record.archive, record.member
             fact.position, fact.slot, fact.record_sha256 = record.position, slot, digest
@@ -102,14 +106,47 @@ def _second_look(
     if record.rebuilt:
         for found, fact in zip(finds, facts, strict=True):
             if found.profile and found.source.depth == 0 and _is_unsound(fact.case):
-                fact.case = Case(fact.case.kind, (Code.RECORD_REBUILT(),), limits=fact.case.limits)
-                fact.seals, fact.links = (), ()
+                _withdraw(fact, Code.RECORD_REBUILT())
+        return facts
+    if export_changes.is_cut(record):
+        for found, fact in zip(finds, facts, strict=True):
+            if _lost_character(found) and _is_unsound(fact.case):
+                _withdraw(fact, export_changes.CUT)
         return facts
     for text, change in export_changes.undone(record):
         former = _facts(search(replace(record, data=text), policy.formats), policy)
         check_signatures(former, policy)
         facts = _excused(facts, former, change)
     return facts
+
+
+def _withdraw(fact: Fact, why: Finding) -> None:
+    fact.case = Case(fact.case.kind, (why,), limits=fact.case.limits)
+    fact.seals, fact.links = (), ()
+
+
+def _lost_character(found: Found) -> bool:
+    return found.profile is not None and export_changes.lost_character(found.text())
+
+
+def _doubt_evidence(
+    record: Record, finds: list[Found], facts: list[Fact], unsigned: set[Case], policy: Policy
+) -> None:
+    """An export can change unsigned evidence and leave it sound. It would then fail its receipt."""
+    if export_changes.is_cut(record):
+        for found, fact in zip(finds, facts, strict=False):
+            if fact.case in unsigned and _lost_character(found):
+                _withdraw(fact, export_changes.CUT)
+                fact.values, fact.body = {"event_id": fact.text("event_id")}, b"{}"
+    elif export_changes.may_be_undone(record):
+        left = {slot for slot, fact in enumerate(facts) if fact.case in unsigned}
+        for text, change in export_changes.undone(record):
+            former = _facts(search(replace(record, data=text), policy.formats), policy)
+            for slot in left.copy() if len(former) == len(facts) else ():
+                fact, was = facts[slot], former[slot]
+                if was.case == fact.case and was.signed_sha256 != fact.signed_sha256:
+                    export_changes.keep_former(fact, was, change)
+                    left.remove(slot)
 
 
 def _excused(stored: list[Fact], former: list[Fact], change: Finding) -> list[Fact]:

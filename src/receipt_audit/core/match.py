@@ -6,10 +6,10 @@ Who does the grouping is left open: `core.audit` uses a dictionary, and the pipe
 from collections import Counter
 from collections.abc import Container, Iterable, Iterator
 
-from receipt_audit.core import store
+from receipt_audit.core import export_changes, store
 from receipt_audit.core.format import Formats
 from receipt_audit.core.joins import CONFIRMED, Answer, Context, Forward, Join, Outcome, Party
-from receipt_audit.schemas.findings import Findings
+from receipt_audit.schemas.findings import Finding, Findings
 
 #: The rules of one round may forward parties to the joins of the next.
 ROUNDS = (0, 1)
@@ -29,6 +29,11 @@ def apply(join: Join, parties: list[Party], context: Context) -> Iterator[Outcom
     receipts = [party for party in parties if party.kind in join.receipts]
     if not receipts or len(parties) < 2:
         return
+    if join.bodies and any(map(export_changes.has_former, parties)):
+        changed = _changed_by_export(join, parties, context)
+        yield from (Answer(ref, (change,)) for ref, change in changed.items())
+        if len(parties := [party for party in parties if party.ref not in changed]) < 2:
+            return
     apart = not join.across_issuers and len({party.issuer for party in parties} - {None}) > 1
     answers: dict[int, Findings] = {}
     for group in _by_issuer(join, parties, context) if apart else [parties]:
@@ -46,6 +51,23 @@ def apply(join: Join, parties: list[Party], context: Context) -> Iterator[Outcom
 
 def _outcomes(join: Join, parties: list[Party], context: Context) -> list[Outcome]:
     return [outcome for rule in join.rules for outcome in rule(parties, context)]
+
+
+def _confirmed(join: Join, parties: list[Party], context: Context) -> set[int]:
+    return {
+        outcome.ref
+        for outcome in _outcomes(join, parties, context._replace(resolved={}))
+        if isinstance(outcome, Answer) and CONFIRMED[0] in outcome.findings
+    }
+
+
+def _changed_by_export(join: Join, parties: list[Party], context: Context) -> dict[int, Finding]:
+    """Find the evidence that matches only once an export's change is undone. It decides nothing."""
+    doubted = filter(export_changes.has_former, parties)
+    former = {party.ref: export_changes.former_of(party, join.value) for party in doubted}
+    undone = [former[party.ref][0] if party.ref in former else party for party in parties]
+    mended = _confirmed(join, undone, context) - _confirmed(join, parties, context)
+    return {ref: change for ref, (_, change) in former.items() if ref in mended}
 
 
 def _by_issuer(join: Join, parties: list[Party], context: Context) -> list[list[Party]]:
@@ -67,14 +89,7 @@ def _by_issuer(join: Join, parties: list[Party], context: Context) -> list[list[
                 or (party.kind not in join.receipts and (party.kind not in own or not party.issuer))
             ]
         )
-    matched = [
-        {
-            outcome.ref
-            for outcome in _outcomes(join, group, context._replace(resolved={}))
-            if isinstance(outcome, Answer) and CONFIRMED[0] in outcome.findings
-        }
-        for group in groups
-    ]
+    matched = [_confirmed(join, group, context) for group in groups]
     taken = set().union(*matched)
     return [
         [party for party in group if party.ref in own_refs or party.ref not in taken]

@@ -112,4 +112,12 @@ DISCLOSURE = Profile(
     examine_carried=lambda document, receipt: _examine(document, None, receipt),
     detach=lambda document, own: document | {_PARENT: next(iter(own.keys(_MEETS)), None)},
 )
-DISCLOSED = Join("acta disclosures", _MEETS, (NAME,), (_KIND,), (_against_root,), value=_LEADS_TO)
+DISCLOSED = Join(
+    "acta disclosures",
+    _MEETS,
+    (NAME,),
+    (_KIND,),
+    (_against_root,),
+    value=_LEADS_TO,
+    bodies=(_KIND,),
+)

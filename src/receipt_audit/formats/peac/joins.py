@@ -122,6 +122,7 @@ JOINS = (
         (PREIMAGE,),
         (_preimages,),
         value="digests",
+        bodies=(PREIMAGE,),
         across_issuers=True,
     ),
     Join("peac policies", "policy", (RECORD,), (POLICY,), (_policies,), across_issuers=True),
