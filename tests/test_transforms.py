@@ -31,6 +31,29 @@ def test_single_records_and_where_they_came_from(store):
         assert_that(rows, equal_to(expected))
 
 
+def test_a_record_in_a_batch_is_judged_alone_and_keeps_its_time():
+    lines = [
+        text
+        for path in sorted((DEMO / "archive").rglob("*.jsonl"))
+        for text in path.read_bytes().splitlines()
+    ] * 2
+
+    def shown(report, time):
+        return time, report.receipt_id, report.integrity, report.findings
+
+    expected = [shown(r, n) for n, x in enumerate(lines) for r in receipt_audit.verify(x, TRUST)]
+    assert {row[2] for row in expected} == {"valid", "invalid", "unknown"}
+    with beam.Pipeline("FnApiRunner") as pipeline:
+        rows = (
+            pipeline
+            | beam.Create(list(enumerate(lines)))
+            | beam.MapTuple(lambda time, text: beam.window.TimestampedValue(text, time))
+            | VerifyRecords(TRUST)
+            | beam.Map(lambda report, time=beam.DoFn.TimestampParam: shown(report, int(time)))
+        )
+        assert_that(rows, equal_to(expected))
+
+
 def audited(folder, *names):
     job = stages.Job.of([DEMO / "archive"], TRUST, folder, workers=3)
     with beam.Pipeline("FnApiRunner") as flow:

@@ -1,12 +1,13 @@
 """Read and verify single records inside any Beam pipeline."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import apache_beam as beam
 
+from receipt_audit.core.examine import BATCH_BYTES, BATCH_RECORDS
 from receipt_audit.storage.trust_files import Trust
-from receipt_audit.verification import pointer_path, read_records, verify
+from receipt_audit.verification import as_record, pointer_path, read_records, verify_each
 
 
 class ReadRecords(beam.PTransform):  # type: ignore[misc]
@@ -36,13 +37,34 @@ class VerifyRecords(beam.PTransform):  # type: ignore[misc]
         self._trust = trust
 
     def expand(self, records: Any) -> Any:
-        return records | "Verify" >> beam.FlatMap(_verify, self._trust)
+        return records | "Verify" >> beam.ParDo(_Verify(self._trust))
 
 
 def _read(path: str, at: tuple[str, ...]) -> Iterator[Any]:
     return read_records([path], at)
 
 
-def _verify(record: Any, trust: Trust) -> list[Any]:
-    """Beam reads these hints, and would try to derive a row coder from more exact ones."""
-    return verify(record, trust)
+class _Verify(beam.DoFn):  # type: ignore[misc]
+    """Verifies in batches. Unlike `BatchElements`, it leaves each report its record's timestamp.
+
+    Beam reads the hints of `process`, and would try to derive a row coder from more exact ones.
+    """
+
+    def __init__(self, trust: Trust) -> None:
+        super().__init__()
+        self._trust = trust
+
+    def start_bundle(self) -> None:
+        self._batch: list[Any] = []
+        self._bytes = 0
+
+    def process(self, record: Any, element: Any = beam.DoFn.WindowedValueParam) -> Iterable[Any]:
+        self._batch.append(element.with_value(record := as_record(record)))
+        self._bytes += len(record.data)
+        full = self._bytes >= BATCH_BYTES or len(self._batch) >= BATCH_RECORDS
+        return self.finish_bundle() if full else ()
+
+    def finish_bundle(self) -> list[Any]:
+        batch, self._batch, self._bytes = self._batch, [], 0
+        verified = zip(batch, verify_each([e.value for e in batch], self._trust), strict=True)
+        return [element.with_value(report) for element, own in verified for report in own]

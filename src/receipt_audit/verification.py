@@ -4,8 +4,8 @@ import json
 import re
 from collections.abc import Callable, Iterable, Iterator
 from datetime import UTC, datetime
-from itertools import islice
-from typing import Any
+from itertools import islice, pairwise
+from typing import Any, NamedTuple
 
 from receipt_audit.archives import framing, listing
 from receipt_audit.archives.reader import ArchiveReader, Problem
@@ -15,7 +15,6 @@ from receipt_audit.core.clock import Clock
 from receipt_audit.core.conclude import Verdict
 from receipt_audit.core.examine import examine
 from receipt_audit.core.facts import Fact
-from receipt_audit.core.format import Formats
 from receipt_audit.core.record import CHATTER, Record
 from receipt_audit.core.text import Path, split_pointer
 from receipt_audit.errors import StorageError, UsageError
@@ -25,6 +24,7 @@ from receipt_audit.storage.trust_files import Trust
 
 #: JSON text, a parsed JSON object, or a record from an archive.
 RecordLike = bytes | str | dict[str, Any] | Record
+_Judged = list[tuple[Fact, Verdict]]
 
 _FETCHED_TOGETHER = 1000
 _POINTER = re.compile(r"(/([^~/]|~[01])*)+")
@@ -37,12 +37,15 @@ def verify(
 
     Pass the text where you have it: a parsed object can no longer show a duplicate member.
     """
-    facts = examine([_as_record(record)], trust.policy)
-    return reports(
-        facts,
-        examine(map(_as_record, evidence), trust.policy),
-        trust,
-    )[0]
+    supporting = examine(map(as_record, evidence), trust.policy) if evidence else []
+    return _reports(examine([as_record(record)], trust.policy), supporting, _Setting.of(trust))[0]
+
+
+def verify_each(records: Iterable[RecordLike], trust: Trust) -> list[list[VerificationReport]]:
+    """Return what `verify` gives for each record alone. A batch of them is quicker."""
+    facts, setting = examine(map(as_record, records), trust.policy), _Setting.of(trust)
+    edges = [number for number, fact in enumerate(facts) if fact.slot == 0] + [len(facts)]
+    return [_reports(facts[start:end], [], setting)[0] for start, end in pairwise(edges)]
 
 
 def reports(
@@ -52,38 +55,54 @@ def reports(
 
     Those are the evidence in `facts`, and of `supporting` what names one of those receipts or names nothing.
     """
-    facts, supporting = ([f for f in own if f.case.kind != CHATTER] for own in (facts, supporting))
-    now, formats = datetime.now(UTC), trust.policy.formats
-    verdicts = audit(
-        facts + supporting, trust.policy, trust.witnesses, Clock.at(instants.from_datetime(now))
-    )
-    context = {
-        "policy_sha256": trust.sha256,
-        "verified_at": now,
-        "network_mode": "given-addresses"
-        if any(map(files.is_remote, trust.digests))
-        else "offline",
-    }
-    judged = list(zip(facts, verdicts, strict=False))
-    receipts = [
-        _report(fact, verdict, formats, context)
-        for fact, verdict in judged
-        if not formats.is_evidence(fact.case.kind)
-    ]
+    receipts, judged, supporting_judged = _reports(facts, supporting, _Setting.of(trust))
+    is_evidence = trust.policy.formats.is_evidence
     names = {
         name
-        for fact in facts
+        for fact, _ in judged
         for name in (fact.id, fact.text("event_id"), fact.text("mandate_id"), None)
     }
-    others = [
-        (fact, verdict) for fact, verdict in judged if formats.is_evidence(fact.case.kind)
-    ] + [
+    others = [(fact, verdict) for fact, verdict in judged if is_evidence(fact.case.kind)] + [
         (fact, verdict)
-        for fact, verdict in zip(supporting, verdicts[len(facts) :], strict=True)
-        if (fact.case.kind is None or formats.is_evidence(fact.case.kind))
+        for fact, verdict in supporting_judged
+        if (fact.case.kind is None or is_evidence(fact.case.kind))
         and (fact.text("event_id") or fact.id) in names
     ]
     return receipts, others
+
+
+class _Setting(NamedTuple):
+    """What the reports of one call share."""
+
+    trust: Trust
+    clock: Clock
+    verified_at: datetime
+    policy_sha256: str
+    network_mode: str
+
+    @classmethod
+    def of(cls, trust: Trust) -> "_Setting":
+        """The clock is rounded to the second, each way as `Clock` allows, so that calls share it."""
+        now = datetime.now(UTC)
+        second = instants.from_datetime(now.replace(microsecond=0))
+        mode = "given-addresses" if any(map(files.is_remote, trust.digests)) else "offline"
+        return cls(trust, Clock(second + instants.SECOND, second), now, trust.sha256, mode)
+
+
+def _reports(
+    facts: list[Fact], supporting: list[Fact], setting: _Setting
+) -> tuple[list[VerificationReport], _Judged, _Judged]:
+    """Return the reports, then `facts` and `supporting` with their verdicts."""
+    trust, own = setting.trust, [fact for fact in facts if fact.case.kind != CHATTER]
+    every = own + [fact for fact in supporting if fact.case.kind != CHATTER]
+    verdicts = audit(every, trust.policy, trust.witnesses, setting.clock)
+    judged, is_evidence = list(zip(every, verdicts, strict=True)), trust.policy.formats.is_evidence
+    receipts = [
+        _report(fact, verdict, setting)
+        for fact, verdict in judged[: len(own)]
+        if not is_evidence(fact.case.kind)
+    ]
+    return receipts, judged[: len(own)], judged[len(own) :]
 
 
 def read_records(
@@ -133,7 +152,7 @@ def pointer_path(pointer: str | None) -> Path:
     return split_pointer(pointer or "")
 
 
-def _as_record(value: RecordLike) -> Record:
+def as_record(value: RecordLike) -> Record:
     if isinstance(value, Record):
         return value
     text = value if isinstance(value, bytes | str) else json.dumps(value)
@@ -142,10 +161,8 @@ def _as_record(value: RecordLike) -> Record:
     )
 
 
-def _report(
-    fact: Fact, verdict: Verdict, formats: Formats, context: dict[str, Any]
-) -> VerificationReport:
-    profile = formats.profiles.get(verdict.profile)
+def _report(fact: Fact, verdict: Verdict, setting: _Setting) -> VerificationReport:
+    profile = setting.trust.policy.formats.profiles.get(verdict.profile)
     return VerificationReport(
         receipt_id=fact.id,
         integrity=verdict.integrity,
@@ -170,5 +187,7 @@ def _report(
         within=fact.within,
         position=fact.position,
         signed_sha256=fact.signed_sha256,
-        **context,
+        policy_sha256=setting.policy_sha256,
+        verified_at=setting.verified_at,
+        network_mode=setting.network_mode,
     )

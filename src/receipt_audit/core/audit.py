@@ -1,9 +1,9 @@
 """The four stages as one plain loop in memory: for `verify`, and as the pipeline's reference."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
-from functools import cache, partial
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from functools import lru_cache
+from typing import NamedTuple, cast
 
 import msgspec
 
@@ -14,11 +14,13 @@ from receipt_audit.core.chains_ends import ChainRow
 from receipt_audit.core.chains_keys import adopt
 from receipt_audit.core.clock import Clock
 from receipt_audit.core.conclude import Verdict, conclude
-from receipt_audit.core.facts import Fact
+from receipt_audit.core.facts import Case, Fact
+from receipt_audit.core.instants import Probe
 from receipt_audit.core.joins import UNBACKED, Answer, Context, Join, Party
 from receipt_audit.core.judge import Judgement, Times, judge, review
 from receipt_audit.core.text import hash_hex, printable
 from receipt_audit.schemas.codes import Code
+from receipt_audit.schemas.findings import Findings
 from receipt_audit.schemas.policy import OutcomeWitness, Witness
 from receipt_audit.trust.policy import Policy
 
@@ -26,6 +28,9 @@ from receipt_audit.trust.policy import Policy
 Sighted = Callable[[Fact], tuple[int | None, int | None]]
 
 _NOT_SUPPLIED = (Code.CHAIN_NOT_SUPPLIED(),)
+_REMEMBERED = 4096
+_conclude = lru_cache(_REMEMBERED)(conclude)
+_footing_of = lru_cache(_REMEMBERED)(chains.footing_of)
 
 
 class Audited(NamedTuple):
@@ -52,30 +57,38 @@ class Witnesses:
                 self.anchors[hash_hex(witness.digest)].append(Seen.of(witness))
 
 
-def audit(
-    facts: list[Fact],
-    policy: Policy,
-    witnesses: Witnesses,
-    clock: Clock,
-    sighted: Sighted = lambda _: (None, None),
-) -> list[Verdict]:
-    """Return one verdict for each fact, in order.
+def audit(facts: list[Fact], policy: Policy, witnesses: Witnesses, clock: Clock) -> list[Verdict]:
+    """Return one verdict for each fact, in order. Calls with one clock share their judgements.
 
     One receipt from the middle of a chain is taken as an excerpt, and not as a broken chain.
     """
     links = [link for f in facts if not policy.formats.is_evidence(f.case.kind) for link in f.links]
     alone = len(links) == 1 and links[0].previous is not None
-    checkpoints = any(link.checkpoint for fact in facts for link in fact.links)
-    excerpt = alone and not checkpoints
-    return whole_audit(facts, policy, witnesses, clock, sighted, excerpt=excerpt).verdicts
+    excerpt = alone and not any(link.checkpoint for fact in facts for link in fact.links)
+    return whole_audit(
+        facts, policy, witnesses, clock, excerpt=excerpt, judge=_judge_alike
+    ).verdicts
 
 
-def dated_audit(
-    facts: list[Fact], policy: Policy, witnesses: Witnesses, clock: Clock, sighted: Sighted
-) -> list[tuple[Verdict, int | None]]:
-    """As `audit`, and for evidence with the date of the newest valid receipt that it met."""
-    audited = whole_audit(facts, policy, witnesses, clock, sighted)
-    return list(zip(audited.verdicts, audited.dates, strict=True))
+def _judge_alike(
+    case: Case, found: Findings, times: Times, policy: Policy, clock: Clock
+) -> Judgement:
+    """As `judge`, which is asked once for all the claimed times that it cannot tell apart."""
+    claimed = times.claimed
+    earlier = _judgements(case, found, times[1:], claimed is None, policy, clock)
+    for start, end, judgement in earlier:
+        if claimed is None or start <= claimed < end:
+            return judgement
+    probe = Probe(cast(int, claimed or 0))
+    asked = times if claimed is None else times._replace(claimed=probe)
+    judgement = judge(case, found, asked, policy, clock)
+    earlier.append((probe.start, probe.end, judgement))
+    return judgement
+
+
+@lru_cache(maxsize=_REMEMBERED)
+def _judgements(*_: Hashable) -> list[tuple[int, int, Judgement]]:
+    return []
 
 
 def whole_audit(
@@ -87,6 +100,7 @@ def whole_audit(
     held: Callable[[Fact], bool] = lambda _: False,
     *,
     excerpt: bool = False,
+    judge: Callable[[Case, Findings, Times, Policy, Clock], Judgement] = judge,
 ) -> Audited:
     """`held` tells whether the run before saw a record, and found no fault with its chain there.
 
@@ -101,30 +115,40 @@ def whole_audit(
         judgements.append(judge(fact.case, found, times, policy, clock))
     judged = list(zip(facts, judgements, strict=True))
     answers = _match(judged, policy, witnesses)
-    unjudged = (Answer(ref, _NOT_SUPPLIED) for ref, fact in enumerate(facts) if fact.links)
-    outcomes = list(unjudged if excerpt else _chains(judged, policy, clock, held))
-    rows = [outcome for outcome in outcomes if isinstance(outcome, ChainRow)]
-    said = [outcome for outcome in outcomes if isinstance(outcome, Answer)]
-    for answer in sorted(said, key=lambda answer: msgspec.json.encode(answer.findings)):
+    outcomes = _unjudged(facts) if excerpt else _chains(judged, policy, clock, held)
+    rows, said = list[ChainRow](), list[Answer]()
+    for outcome in outcomes:
+        if isinstance(outcome, ChainRow):
+            rows.append(outcome)
+        else:
+            said.append(outcome)
+    if len(said) > 1:
+        said.sort(key=lambda answer: msgspec.json.encode(answer.findings))
+    for answer in said:
         answers[answer.ref].append(answer)
-    conclude_once = cache(partial(conclude, policy))
     verdicts, dates = [], []
     for ref, (fact, judgement) in enumerate(judged):
-        verdicts.append(
-            conclude_once(fact.case, judgement, tuple(a.findings for a in answers[ref]))
-        )
-        dates.append(max((a.dated for a in answers[ref] if a.dated is not None), default=None))
+        own = answers.get(ref, ())
+        verdicts.append(_conclude(policy, fact.case, judgement, tuple([a.findings for a in own])))
+        dated = [answer.dated for answer in own if answer.dated is not None]
+        dates.append(max(dated) if dated else None)
     return Audited(facts, verdicts, dates, rows)
+
+
+def _unjudged(facts: list[Fact]) -> list[Answer]:
+    return [Answer(ref, _NOT_SUPPLIED) for ref, fact in enumerate(facts) if fact.links]
 
 
 def _chains(
     judged: list[tuple[Fact, Judgement]], policy: Policy, clock: Clock, held: Callable[[Fact], bool]
 ) -> Iterator[Answer | ChainRow]:
-    kinds, footing_of = chains.kinds_of(policy), cache(chains.footing_of)
+    if not any(fact.links for fact, _ in judged):
+        return
+    kinds = chains.kinds_of(policy)
     meetings: dict[str, Meeting] = defaultdict(lambda: Meeting([], []))
     for ref, (fact, judgement) in enumerate(judged):
         for link in (link for link in fact.links if link.kind in kinds):
-            footing = footing_of(fact.case, judgement, policy)
+            footing = _footing_of(fact.case, judgement, policy)
             identity = fact.id, fact.signed_sha256, fact.signed_at
             member = chains.member_of(ref, footing, link, *identity, held=held(fact))
             for key, dialect in chains.places(member):
@@ -143,8 +167,13 @@ def _chains(
 def _match(
     judged: list[tuple[Fact, Judgement]], policy: Policy, witnesses: Witnesses
 ) -> dict[int, list[Answer]]:
-    kinds = {fact.case.kind for fact, _ in judged} | {store.OUTCOME_WITNESS}
-    joins = [join for join in policy.joins if join.applies(kinds)]
+    kinds = frozenset([fact.case.kind for fact, _ in judged])
+    # Under a list of keys, even a lone fact may meet itself.
+    alone = len(judged) == 1 and list not in map(type, judged[0][0].values.values())
+    joins = _joins(policy, kinds, alone=alone, witnessed=bool(witnesses.outcomes))
+    answers = defaultdict[int, list[Answer]](list)
+    if not joins:
+        return answers
     groups = {join.name: _groups(join, judged) for join in joins}
     for key, parties in groups.get(store.OUTCOMES, {}).items():
         parties += map(store.outcome_party, witnesses.outcomes.get(key, ()))
@@ -154,8 +183,7 @@ def _match(
             standing[fact.case.kind, fact.id].append(_party(ref, fact, judgement, None))
 
     context = Context(policy, lambda kind, identifier: standing[kind, identifier], {})
-    answers = defaultdict(list)
-    for join in sorted(joins, key=lambda join: join.round):
+    for join in joins:
         for parties in groups[join.name].values():
             for outcome in match.apply(join, parties, context):
                 if isinstance(outcome, Answer):
@@ -163,6 +191,20 @@ def _match(
                 elif outcome.join in groups:
                     groups[outcome.join][outcome.key].append(outcome.party)
     return answers
+
+
+@lru_cache(maxsize=_REMEMBERED)
+def _joins(
+    policy: Policy, kinds: frozenset[str | None], *, alone: bool, witnessed: bool
+) -> list[Join]:
+    """Return the joins that may find two parties, by round. A fact that is `alone` meets no other."""
+    present = kinds | {store.OUTCOME_WITNESS} if witnessed else kinds
+    joins = [
+        join
+        for join in policy.joins
+        if join.applies(present) and (not alone or join.backing or join.name == store.OUTCOMES)
+    ]
+    return sorted(joins, key=lambda join: join.round)
 
 
 def _groups(join: Join, judged: list[tuple[Fact, Judgement]]) -> dict[str, list[Party]]:

@@ -47,7 +47,7 @@ class Times(NamedTuple):
     anchored: Moment | None = None
 
 
-class Judgement(msgspec.Struct, frozen=True, array_like=True):
+class Judgement(msgspec.Struct, frozen=True, array_like=True, cache_hash=True):
     findings: Findings
     integrity: Integrity
     issuer: str | None = None

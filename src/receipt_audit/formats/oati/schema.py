@@ -17,8 +17,8 @@ EXTENSION_OF = {
 DECIMAL_PATTERN = r"(0|[1-9][0-9]*)(\.[0-9]+)?"
 _MOST_VIOLATIONS = 10
 
-#: The schema reads each time of a document, and the checks after it read them again.
-instant = lru_cache(maxsize=8)(instants.parse)
+#: The schema and the checks read each time of a document, and each action reads its mandate's.
+instant = lru_cache(maxsize=64)(instants.parse)
 
 
 def _closed(required: Json, optional: Json | None = None) -> Json:

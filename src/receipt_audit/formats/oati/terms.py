@@ -7,6 +7,7 @@ from receipt_audit.core import instants
 from receipt_audit.core.strict_json import Json
 from receipt_audit.core.text import shown
 from receipt_audit.formats.oati import codes as checks
+from receipt_audit.formats.oati import schema
 from receipt_audit.formats.oati.bundle import SKEW
 from receipt_audit.formats.oati.codes import OatiCode
 from receipt_audit.formats.oati.decimals import EXACT, amount
@@ -39,7 +40,7 @@ def undecided(detail: str) -> Finding:
 
 def instant(document: Json, name: str) -> int:
     """Read a time that the schema has already checked."""
-    return instants.parse(document[name]) or 0
+    return schema.instant(document[name]) or 0
 
 
 def signed_late(source: Json, occurred: int, check: Check, name: str) -> Iterator[Finding]:
