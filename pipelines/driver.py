@@ -233,7 +233,8 @@ def _manifest(
 ) -> Manifest:
     assert tally.layout is not None
     trust, clock, last = job.trust, tally.layout.clock, job.previous
-    snapshot = trust_snapshot.encode(trust.policy)
+    facts = (runs.facts_address(job.out, digest) for digest in tally.facts)
+    snapshot = trust_snapshot.encode(trust.policy, facts, last)
     tables.store(job, tally, trust_snapshot.FILE, Part(sha256(snapshot).hexdigest()), snapshot)
     now, settled, previous, looked = (
         None if at is None else instants.to_datetime(at) for at in clock

@@ -12,7 +12,9 @@ from receipt_audit.errors import UsageError
 from receipt_audit.schemas.manifest import KeyEntry
 from receipt_audit.storage import files, runs, trust_snapshot
 from receipt_audit.storage.trust_files import load_trust
+from receipt_audit.trust.bare_keys import withheld
 from receipt_audit.trust.changes import policy_changes
+from receipt_audit.trust.key_files import WITHHELD
 from receipt_audit.trust.keys import NOTICE
 from receipt_audit.trust.policy import IssuerSource, Policy
 from receipt_audit.trust.sources import listings, open_key_file
@@ -91,9 +93,13 @@ def export(out: str, key_id: str, to: str, issuer: str | None) -> None:
         raise UsageError(f"run {run.id} was the last to hold {key_id}, and its policy was pruned")
     (key,) = held
     source, ids = _listing(trust_snapshot.policy_of(run), key)
+    if key.sha256 in withheld([source]):
+        raise UsageError(
+            f"{key_id} was not kept: it was bare and verified nothing, so it may be a private key"
+        )
     if files.exists(to):
         raise UsageError(f"{to} exists, and may hold other keys; choose another name")
-    files.write(to, source.key_document.encode())
+    files.write(to, WITHHELD.sub("", source.key_document).encode())
     say(f"Wrote {to}: {source.settings['key_file']} as run {run.id} had it, with {', '.join(ids)}.")
     say(f"Hold {key_id} against a record of your own: its SHA-256 is {key.sha256}.")
     say(

@@ -19,6 +19,8 @@ TITLE = "a JWK Set with a key for signatures or a DID document"
 TEXT = "text"
 #: The role in `Key.speaks_for` of the DID whose document lists a key.
 CONTROLLER = "controller"
+#: Stands for a bare key in a run's copy of a key file. See `bare_keys`.
+WITHHELD = re.compile("withheld:([0-9a-f]{64})")
 
 _RULE = "the key file"
 _PEM = re.compile(r"-----BEGIN ([A-Z0-9 ]+)-----([^-]*)-----END \1-----")
@@ -51,16 +53,16 @@ def refuse_private(document: Json) -> None:
 def read(document: Json) -> list[Key]:
     """Return the keys of a file of a general kind, and none for any other JSON."""
     if document.keys() == {TEXT} and type(document[TEXT]) is str:
-        return [Key.public(None, key) for key in _from_text(document[TEXT])]
+        return list(_from_text(document[TEXT]))
     if type(resolved := document.get("didDocument")) is dict:  # As a DID resolver answers.
         deactivated = dig(document, ("didDocumentMetadata", "deactivated")) is True
         return [replace(key, inactive=key.inactive or deactivated) for key in _from_did(resolved)]
     if "verificationMethod" in document or "assertionMethod" in document:
         return list(_from_did(document))
-    keys = []
+    keys: list[Key] = []
     for entry in [document] if "kty" in document else _listed(document.get("keys")):
         if type(entry) is str:
-            keys += [Key.public(None, key) for key in _from_text(entry)]
+            keys += _from_text(entry)
         elif type(entry) is dict:
             found = public_keys.from_jwk(entry)
             keys += _entry(label(entry.get("kid")), [found] if found else [], entry)
@@ -177,7 +179,7 @@ def _from_pem(text: str) -> Iterator[PublicKey]:
             yield key
 
 
-def _from_text(text: str) -> Iterator[PublicKey]:
+def _from_text(text: str) -> Iterator[Key]:
     """No message quotes the text, which may be a secret that was given by mistake."""
     if any(_WALLET_SECRET.fullmatch(word) for _, word in _words(text)):
         raise ValueError(
@@ -185,22 +187,31 @@ def _from_text(text: str) -> Iterator[PublicKey]:
             "if this is an Ed25519 public key, drop the 0x"
         )
     if "-----BEGIN" in text:
-        yield from _from_pem(text)
+        yield from (Key.public(None, key) for key in _from_pem(text))
         # Notes may stand around the blocks. A key there counts only on a line of its own.
         for line in _PEM.sub("", text.replace("\\n", "\n")).splitlines():
-            yield from public_keys.from_text(line.strip())
+            yield from _from_word(line.strip())
+        return
+    if whole := _from_word("".join(text.split())):  # One key, perhaps wrapped by a tool.
+        yield from whole
         return
     for number, word in _words(text):
-        if found := public_keys.from_text(word):
+        if found := _from_word(word):
             yield from found
-        elif whole := public_keys.from_text("".join(text.split())):  # One key, wrapped by a tool.
-            yield from whole
-            return
         else:
             raise ValueError(
                 f"line {number} is no public key in hex, base64 or multibase, and no Ethereum "
                 "address; if it is a private key, give only the public half"
             )
+
+
+def _from_word(word: str) -> list[Key]:
+    if (withheld := WITHHELD.fullmatch(word)) is None:
+        return [Key.public(None, key) for key in public_keys.from_text(word)]
+    # It keeps the key's id and history. Zeros are a point of small order, which verifies nothing.
+    digest = withheld[1]
+    name = f"ed25519-{digest[:16]}"
+    return [Key(name, signatures.ED25519, bytes(32), digest, named=False, spellings=(digest,))]
 
 
 def _words(text: str) -> Iterator[tuple[int, str]]:

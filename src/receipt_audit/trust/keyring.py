@@ -164,7 +164,7 @@ def _with_history(listed: Iterable[Key], entries: dict[str, KeyHistory]) -> Iter
 
 def _merged(first: Key, second: Key) -> Key:
     speakers = {key.speaks_for for key in (first, second) if key.speaks_for}
-    if (first.algorithm, first.material) != (second.algorithm, second.material) or len(
+    if (first.algorithm, first.fingerprint) != (second.algorithm, second.fingerprint) or len(
         speakers
     ) > 1:
         raise ValueError(f"the id {first.id} stands for two different keys")

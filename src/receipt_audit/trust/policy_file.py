@@ -14,6 +14,7 @@ from receipt_audit.core.strict_json import Json
 from receipt_audit.crypto.signatures import ALIASES
 from receipt_audit.errors import UsageError
 from receipt_audit.schemas.policy import TEXT_PATTERN, Issuer, PolicyFile, Rules
+from receipt_audit.trust.key_files import WITHHELD
 
 #: A line that sets a name or opens a table. The padding of base64 does neither.
 _TOML_LINE = re.compile(
@@ -40,7 +41,9 @@ def decode(data: bytes) -> str:
     encoding = json.detect_encoding(data)
     if not encoding.startswith("utf-8"):
         raise ValueError(f"the file is {encoding.upper()}; save it as UTF-8")
-    return data.decode(encoding)
+    if WITHHELD.search(text := data.decode(encoding)):
+        raise ValueError("it is a run's copy, which lacks a key; give the issuer's own key file")
+    return text
 
 
 def is_policy(text: str) -> bool:
