@@ -30,6 +30,9 @@ class Meaning(NamedTuple):
     mended_by: str | None = None
     #: ...unless it lapses with its cause, as when that cause is a planted record.
     lapses: bool = False
+    #: It tells of another record that is absent, or that no run would miss. If that record was once
+    #: there and owed, the history decides whether it went too early. See `Standing.lacks`.
+    absence: bool = False
     #: The finding that stands in its place where the rest of the store is at hand.
     instead_of: str | None = None
 
@@ -164,13 +167,14 @@ class Code(Codes):
     CHAIN_LINKED = Meaning(CHAIN, "pass", "It starts its chain, or links to the record before it.")
     CHAIN_CLOSED = Meaning(CHAIN, "pass", "It closes its chain, so no later receipt can be missing.")
     CHAIN_HANDED_OVER = Meaning(CHAIN, "pass", "Note: it hands the rest of its chain over to another key.")
+    CHAIN_FOLLOWS_UNSIGNED = Meaning(CHAIN, "pass", "Note: no signature vouches for the line before it, so only this link would show that line's loss.", absence=True)
     CHAIN_OPEN = Meaning(CHAIN, "unknown", "It is the last of a chain that nothing closes, so the loss of later records would not show.", "Nothing to do while the chain is in use. Keep the issuer's checkpoints, if it makes any.", quiet=True, routine=True)
-    CHAIN_EXPIRED = Meaning(CHAIN, "unknown", "The record before it is gone, and may have left under retention_days.", "Nothing to do.", quiet=True, routine=True)
+    CHAIN_EXPIRED = Meaning(CHAIN, "unknown", "The record before it is gone, and may have left under retention_days.", "Nothing to do.", quiet=True, routine=True, absence=True)
     CHAIN_NOT_SUPPLIED = Meaning(CHAIN, "unknown", "It was taken out of its chain, so nothing shows whether that is whole.", "Verify it together with the rest of its chain.", quiet=True, routine=True)
-    CHAIN_LINK_UNVERIFIED = Meaning(CHAIN, "unknown", "It links to a record that no trusted key verifies.", "Settle that record's integrity first. List all the keys of one chain under one issuer.")
-    CHAIN_GAP = Meaning(CHAIN, "fail", "The record before it in its chain is missing or altered.", _FIND, mended_by="CHAIN_LINKED")
-    CHAIN_START_MISSING = Meaning(CHAIN, "fail", "The start of its chain is missing or altered.", f"{_FIND} If they were deleted for their age, state retention_days and waive this.", mended_by="CHAIN_LINKED")
-    CHAIN_LINK_BROKEN = Meaning(CHAIN, "fail", "Its link is not the hash of the record before it.", ASK_ISSUER, mended_by="CHAIN_LINKED")
+    CHAIN_LINK_UNVERIFIED = Meaning(CHAIN, "unknown", "It links to a record that no trusted key verifies.", "Settle that record's integrity first. List all the keys of one chain under one issuer.", absence=True)
+    CHAIN_GAP = Meaning(CHAIN, "fail", "The record before it in its chain is missing or altered.", _FIND, mended_by="CHAIN_LINKED", absence=True)
+    CHAIN_START_MISSING = Meaning(CHAIN, "fail", "The start of its chain is missing or altered.", f"{_FIND} If they were deleted for their age, state retention_days and waive this.", mended_by="CHAIN_LINKED", absence=True)
+    CHAIN_LINK_BROKEN = Meaning(CHAIN, "fail", "Its link is not the hash of the record before it.", ASK_ISSUER, mended_by="CHAIN_LINKED", absence=True)
     CHAIN_SEQUENCE_BROKEN = Meaning(CHAIN, "fail", "Its sequence number does not follow that of the record that it links to.", ASK_ISSUER)
     CHAIN_FORK = Meaning(CHAIN, "fail", "Another record takes the same place in its chain.", "Ask the issuer why it signed two histories.", lapses=True)
     CHAIN_AFTER_END = Meaning(CHAIN, "fail", "It follows the receipt that closed its chain.", ASK_ISSUER)
@@ -182,7 +186,7 @@ class Code(Codes):
     EVIDENCE_CONFIRMED = Meaning(EVIDENCE, "pass", "The evidence matches what a valid receipt commits to.")
     EVIDENCE_MALFORMED = Meaning(EVIDENCE, "unknown", "The evidence record is malformed.", MEND_EXPORT)
     EVIDENCE_CONFLICT = Meaning(EVIDENCE, "fail", "Two pieces of evidence for one thing contradict each other.", "Find out which one was altered or planted, and remove it.", lapses=True)
-    EVIDENCE_ORPHANED = Meaning(EVIDENCE, "unknown", "The evidence belongs to no receipt in the store.", "Look for the receipt: this may be the only trace of its deletion.")
+    EVIDENCE_ORPHANED = Meaning(EVIDENCE, "unknown", "The evidence belongs to no receipt in the store.", "Look for the receipt: this may be the only trace of its deletion.", absence=True)
     RECEIPT_COPY = Meaning(STORE, "pass", "Note: the same signed content is stored more than once.")
     COPY_TIME_DIFFERS = Meaning(STORE, "unknown", "Copies of one signed receipt give different unsigned times.", "Find out which signed_at was edited.")
     COPY_MEMBERS_DIFFER = Meaning(STORE, "unknown", "Copies of one signed receipt differ in members that no signature covers.", "Find out which copy was edited.")
@@ -207,6 +211,12 @@ class Code(Codes):
 def meaning(code: str) -> Meaning:
     """Explain a code. One that a run's plug-in gave may not be loaded now."""
     return MEANINGS.get(code) or Meaning(STORE, "unknown", "A finding of a plug-in format.")
+
+
+def is_remembered(finding: Finding) -> bool:
+    """Tell whether the history reads a finding even where it passes."""
+    menders = (other.mended_by for other in MEANINGS.values())
+    return meaning(finding.code).absence or finding.code in menders
 
 
 def alerts(finding: Finding) -> bool:

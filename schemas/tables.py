@@ -310,6 +310,8 @@ HISTORY = layout(
     asset=TEXT,
     #: Internal: for evidence, the time of the newest valid receipt that rested on it.
     rests_at=TIME,
+    #: Internal: for evidence that says so, the time after which no receipt can rest on it.
+    valid_until=TIME,
     #: `present`, `unread`, `missing`, `rewritten`, `expired`, or `superseded` if it went and was
     #: not owed.
     state=TEXT,
@@ -335,7 +337,7 @@ HISTORY = layout(
     absent_at=TIME,
     #: The other archives that hold it.
     copies=TEXTS,
-    #: Internal: its failures that are still open, in JSON.
+    #: Internal: its failures that are still open, and the checks that lack a record, in JSON.
     failures=TEXT,
 )
 #: One row for each line of the policy's witness files. See docs/witnesses.md.

@@ -25,7 +25,9 @@ REPORTED = Rows("reported", LABELLED_EXCEPTIONS)
 CLOSED_PARTS = Notes("closed parts", list[str])
 #: For each shard and issuer, the time of the newest valid receipt. It is dealt by issuer.
 NEWEST = Rows("newest", layout(issuer=TEXT, time=COUNT))
-CHANNELS = (RAISED, REPORTED, ENDED, CLOSED_PARTS, NEWEST)
+#: The findings that the history says are no exception.
+EXCUSED = Rows("excused", layout(subject=TEXT, code=TEXT, receipt_id=TEXT))
+CHANNELS = (RAISED, EXCUSED, REPORTED, ENDED, CLOSED_PARTS, NEWEST)
 
 
 def deal_earlier(task: Task) -> None:
@@ -62,11 +64,27 @@ def _silent_feeds(task: Task) -> pa.Table:
     return pa.Table.from_pylist(raised, RAISED.schema)
 
 
+def _unexcused(task: Task) -> pa.Table:
+    """Many receipts may have evidence of one content, so the id counts too, where the row has one."""
+    raised, excused = task.rows(RAISED), task.rows(EXCUSED)
+    if not excused.num_rows:
+        return raised
+    given = [
+        columns.codes(columns.joined(raised[n].cast(TEXT), excused[n]))
+        for n in excused.column_names
+    ]
+    by_content, by_id = (
+        np.isin(groups[: raised.num_rows], groups[raised.num_rows :])
+        for groups in (columns.combined(*given[:2]), columns.combined(*given))
+    )
+    return raised.filter(~np.where(columns.present(raised["receipt_id"]), by_id, by_content))
+
+
 def write_exceptions(task: Task) -> None:
     """An exception is known by its code and its content, so moving a file does not make it new."""
     for paths in task.notes(CLOSED_PARTS):
         _keep_closed(task, paths)
-    raised, reported = task.rows(RAISED), task.rows(REPORTED)
+    raised, reported = _unexcused(task), task.rows(REPORTED)
     if (silent := _silent_feeds(task)).num_rows:
         raised = pa.concat_tables([raised, silent]).unify_dictionaries()
     groups = columns.combined(

@@ -23,6 +23,7 @@ from receipt_audit.storage import files, parts, tables
 from receipt_audit.storage import history as stored
 from receipt_audit.transforms import recall
 from receipt_audit.transforms.channels import CONCLUDED_SHARDS, ENDED, RAISED, UNREAD
+from receipt_audit.transforms.exceptions import EXCUSED
 from receipt_audit.transforms.shuffle import Each, Notes, Rows, Shuffle, Stage, Task
 
 _SIGHTINGS = Rows(
@@ -36,7 +37,7 @@ _CHANGES = parts.with_labels(
     CHANGES, *(n for n in CHANGES.names if n not in ("receipt_id", "since"))
 )
 _FROM_FACTS = ["case", "id", "event_id", "record_sha256", "signed_sha256", "signed_at"]
-_FROM_FACTS += ["unsigned", "anchor_tx", "agent", "amount", "asset"]
+_FROM_FACTS += ["unsigned", "anchor_tx", "agent", "amount", "asset", "valid_until"]
 _AT_ONCE = 20_000
 _TASKS_FOR_EACH_LOOSE_PART = 16
 
@@ -124,6 +125,9 @@ class _Results:
             self._changes.append(table([list(_changes(o, now)) for o in outcomes], _CHANGES))
         if any(outcome.raised for outcome in outcomes):
             task.deal(RAISED, table([list(_raised(o)) for o in outcomes], RAISED.schema), "subject")
+        if any(outcome.excused for outcome in outcomes):
+            excused = [[{"code": code, "subject": None} for code in o.excused] for o in outcomes]
+            task.deal(EXCUSED, table(excused, EXCUSED.schema), "subject")
         if ended := {subject: how for o in outcomes for subject, how in o.ended.items()}:
             task.deal(
                 ENDED,

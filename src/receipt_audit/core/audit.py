@@ -102,7 +102,7 @@ def whole_audit(
     excerpt: bool = False,
     judge: Callable[[Case, Findings, Times, Policy, Clock], Judgement] = judge,
 ) -> Audited:
-    """`held` tells whether the run before saw a record, and found no fault with its chain there.
+    """`held` tells whether an earlier run found a record linked. See `Member.held`.
 
     An `excerpt` is known to be a few receipts out of a store, so its chains are not judged.
     """

@@ -14,7 +14,7 @@ import msgspec
 from receipt_audit.core.chains_keys import is_sound
 from receipt_audit.core.facts import Case, Link
 from receipt_audit.core.format import ChainKind
-from receipt_audit.core.joins import RANK, Answer
+from receipt_audit.core.joins import CONFIRMED, RANK, Answer
 from receipt_audit.core.judge import Judgement, signature_state
 from receipt_audit.core.memory import Standing
 from receipt_audit.schemas import codes
@@ -30,6 +30,7 @@ _NO_MEMBER = (
         "No trusted key verifies the receipt, so it has no place in a chain.", check=codes.CHAIN
     ),
 )
+_AFTER_UNSIGNED = Code.CHAIN_FOLLOWS_UNSIGNED()
 _FOREIGN = Code.CHAIN_LINK_UNVERIFIED("It links to a record of another issuer of the policy.")
 
 
@@ -44,6 +45,8 @@ class Footing(msgspec.Struct, frozen=True, array_like=True, gc=False):
     signer: str | None
     #: The id by which it names its key, whether or not that verifies it.
     key_id: str | None
+    #: Its id is that of a receipt, so it is one, or holds one or speaks of one.
+    of_receipt: bool
     #: Its own checks pass, which is all that can be asked of an unsigned member.
     well_formed: bool
 
@@ -59,7 +62,7 @@ class Member(msgspec.Struct, array_like=True, gc=False):
     link: Link
     id: str | None
     signed_at: int | None
-    #: It is a receipt, and the run before found no fault with its place in the chain.
+    #: It is owed, and an earlier run found it linked to a record that was owed too.
     held: bool
 
 
@@ -107,6 +110,7 @@ def footing_of(case: Case, judgement: Judgement, policy: Policy) -> Footing:
         case.declared_issuer,
         case.signatures[0].verified_by if verified else None,
         case.signatures[0].key_id if case.signatures else None,
+        not policy.formats.profiles[case.kind].own_id,
         integrity != "invalid",
     )
 
@@ -115,8 +119,7 @@ def was_held(standing: Standing | None, *, seen_earlier: bool) -> bool:
     """Tell `Member.held` from history. Copies have no one standing, so their date serves."""
     if standing is None:
         return seen_earlier
-    failures = (*standing.failures, *standing.carried)
-    return standing.owed and all(failure.claim != codes.CHAIN.claim for failure in failures)
+    return standing.owed and codes.CHAIN.name not in standing.lacks
 
 
 def member_of(
@@ -134,9 +137,7 @@ def member_of(
     node = _number(
         f"{digest} {link.previous} {link.checkpoint} {link.kind} {link.chain} {footing.issuer}"
     )
-    return Member(
-        ref, node, rank, footing, link, identifier, signed_at, held and not footing.evidence
-    )
+    return Member(ref, node, rank, footing, link, identifier, signed_at, held)
 
 
 def places(member: Member) -> Iterator[tuple[str, str | None]]:
@@ -173,6 +174,10 @@ def meet(meeting: Meeting, policy: Policy) -> Iterator[Answer | Placed]:
             placed.faults, placed.notable = tuple(faults), True
         for ref in placed.refs:
             yield Answer(ref, findings)
+        if member.rank and placed.parent is not None:
+            # A trusted key signed the hash of an unsigned line, which is thereby owed.
+            lines = (m for m, _ in meeting.named if m.node == placed.parent and not m.rank)
+            yield from (Answer(line.ref, CONFIRMED) for line in lines if line.link.unsigned)
         if placed.adrift or not member.link.checkpoint:
             yield placed
 
@@ -198,7 +203,9 @@ def _place(placed: Placed, named: list[tuple[Member, str]], kind: ChainKind) -> 
         or before.rank != member.rank
         or before.footing.signer != member.footing.signer
     )
-    return (_linked(dialect), *_follows(before, member, dialect, kind), *_handover(member))
+    owed = before.footing.signer or member.rank or (before.id and before.footing.of_receipt)
+    notes = (_linked(dialect),) if owed else (_linked(dialect), _AFTER_UNSIGNED)
+    return (*notes, *_follows(before, member, dialect, kind), *_handover(member))
 
 
 def _spoilt(before: Member, member: Member) -> bool:

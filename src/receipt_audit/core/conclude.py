@@ -121,7 +121,11 @@ def _conclude_evidence(
         findings.append(Code.EVIDENCE_ORPHANED())
     problems = [finding for finding in findings if finding.result != "pass"]
     notes = [
-        f for f in findings if f.rule.startswith(FORM) or f.code == Code.CHAIN_HANDED_OVER.name
+        f
+        for f in findings
+        if f.rule.startswith(FORM)
+        or f.code == Code.CHAIN_HANDED_OVER.name
+        or (f.result == "pass" and codes.is_remembered(f))
     ]
     worst = max(problems, key=lambda finding: SEVERITY[finding.result], default=None)
     return Verdict(

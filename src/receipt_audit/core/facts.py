@@ -135,6 +135,7 @@ class Fact(msgspec.Struct, gc=False):
     - `anchor_tx`: the transaction that it names;
     - `unsigned`: a digest of the other members that no signature covers, so that edits show;
     - `event_id`: what evidence with no `id` is remembered by;
+    - `valid_until`: the instant after which no receipt can rest on this evidence, for retention;
     - `rests_on`: the ids of the standing evidence that this standing evidence depends on;
     - `carrier`: the digest of the one receipt that this evidence speaks of.
     """

@@ -16,7 +16,7 @@ from receipt_audit.core import instants
 from receipt_audit.core.clock import Clock
 from receipt_audit.core.joins import RANK
 from receipt_audit.core.memory import NOT_KNOWN, Content, Seen, Sighting, Standing, State, Version
-from receipt_audit.schemas.codes import Code, meaning
+from receipt_audit.schemas.codes import CHAIN, Code, meaning
 from receipt_audit.schemas.findings import CLAIMS, Finding
 from receipt_audit.trust.policy import Policy
 
@@ -33,6 +33,7 @@ _LOSS_CODES = {
 }
 #: These claims are decided by the policy's witnesses alone, so the archive cannot sway them.
 _WITNESSED = ("anchor", "outcome")
+_ANCHOR = CLAIMS.index("anchor")
 
 
 class Night(NamedTuple):
@@ -69,6 +70,8 @@ class Outcome:
     changes: list[Change] = field(default_factory=list)
     #: The exceptions that tonight's own findings do not show.
     raised: list[Raised] = field(default_factory=list)
+    #: The codes of tonight's own findings that are no exception, as what they miss was owed itself.
+    excused: list[str] = field(default_factory=list)
     #: The lines of the completeness count that it adds one to.
     counted: list[str] = field(default_factory=list)
     #: Exceptions that are no longer raised, by subject, with how they ended.
@@ -164,6 +167,10 @@ def _advances(tx: str | None, anchoring: int, to: Sighting) -> bool:
     return tx in (None, to.content.anchor_tx) and anchoring <= to.seen.anchoring
 
 
+def _is_witnessed_at_last(was: Standing, seen: Seen) -> bool:
+    return was.results[_ANCHOR] in ("unknown", "fail") and seen.results[_ANCHOR] == "pass"
+
+
 def _follows(version: Version, sighting: Sighting, night: Night) -> bool:
     (old, standing), (new, seen, *_) = version, sighting
     if not old.may_be(new):
@@ -175,7 +182,10 @@ def _follows(version: Version, sighting: Sighting, night: Night) -> bool:
     if seen.key_sha256 is None and (standing.key_id, standing.key_sha256) in night.keys:
         return False
     same_members = old.unsigned in (new.unsigned, NOT_KNOWN)
-    return same_members and _advances(old.anchor_tx, standing.anchoring, sighting)
+    # Anyone can write a transaction into a pending receipt, or take one out. Only a witness can
+    # tell the two apart, and once one has, the transaction that none confirmed no longer matters.
+    settled = _is_witnessed_at_last(standing, seen)
+    return same_members and (settled or _advances(old.anchor_tx, standing.anchoring, sighting))
 
 
 def _claim(best: Sighting, free: list[Sighting]) -> tuple[list[Sighting], list[Sighting]]:
@@ -233,7 +243,9 @@ def _present(
             _same_issuer(loss.issuer, seen.issuer) for loss in lost
         )
     owed = was.owed or (any(copy.seen.verified for copy in copies) and not stands_in)
-    carried = tuple(_carried(was, seen, night))
+    carried, lacks = tuple(_carried(was, seen, night)), {check for _, check in seen.absences}
+    if was.owed:  # While a record is not valid, its checks may not be run.
+        lacks = lacks.intersection(was.lacks) if seen.integrity == "valid" else set(was.lacks)
     standing = replace(
         was,
         state="present",
@@ -244,8 +256,21 @@ def _present(
         copies=tuple(sorted({copy.content.archive for copy in copies} - {content.archive})),
         failures=seen.failures if owed else (),
         carried=carried,
+        lacks=tuple(sorted(lacks)) if owed else (),
     )
-    return Outcome(Version(content, standing), raised=list(map(_still_open, carried)))
+    # The rules of chains ask the history themselves, and know more of what may have expired.
+    excused = [
+        code
+        for code, check in seen.absences
+        if check != CHAIN.name and _is_missed_elsewhere(check, was, night)
+    ]
+    raised = list(map(_still_open, carried))
+    return Outcome(Version(content, standing), raised=raised, excused=excused)
+
+
+def _is_missed_elsewhere(check: str, was: Standing, night: Night) -> bool:
+    """What a check once had was owed in its own right, and under retention it may rightly go."""
+    return was.owed and check not in was.lacks and night.policy.rules.retention_days is not None
 
 
 def _same_issuer(one: str | None, other: str | None) -> bool:
@@ -254,14 +279,19 @@ def _same_issuer(one: str | None, other: str | None) -> bool:
 
 def _carried(was: Standing, seen: Seen, night: Night) -> Iterator[Finding]:
     """Yield the earlier failures that tonight's findings neither repeat nor mend."""
-    repeated = {(failure.code, failure.check) for failure in seen.failures}
+    repeated = set(map(_kind, seen.failures))
     for failure in (*was.carried, *was.failures):
         mender = meaning(failure.code).mended_by
         # One code may serve several checks, and mends only its own.
         anywhere = mender is not None and meaning(mender).check != meaning(failure.code).check
         mended = any(
-            c == mender and (anywhere or check == failure.check) for c, check in seen.passes
+            code == mender
+            and (anywhere or check == failure.check)
+            and (None in (own, failure.field) or own == failure.field)
+            for code, check, own in seen.passes
         )
+        # A period that is stated later also covers the gap that an earlier purge left.
+        expired = meaning(failure.code).absence and _is_missed_elsewhere(failure.check, was, night)
         # A looser policy may end it, unless its evidence went on the same night.
         accepted = (
             night.accepted
@@ -269,8 +299,13 @@ def _carried(was: Standing, seen: Seen, night: Night) -> Iterator[Finding]:
             and seen.integrity == "valid"
             and (failure.claim in _WITNESSED or failure.claim not in seen.lacking)
         )
-        if not (mended or accepted or (failure.code, failure.check) in repeated):
+        if not (mended or expired or accepted or _kind(failure) in repeated):
             yield failure
+
+
+def _kind(failure: Finding) -> tuple[str, str, str | None]:
+    """What evidence can mend is mended field by field, so one field does not speak for another."""
+    return failure.code, failure.check, meaning(failure.code).mended_by and failure.field
 
 
 def _still_open(failure: Finding) -> Raised:
@@ -293,14 +328,16 @@ def _absent(old: Version, newcomers: list[tuple[int, Sighting]], night: Night) -
         how = "repaired" if mended else "removed"
         return Outcome(Version(content, gone), ended={known_by: how})
 
-    since = was.since if was.state in _LOST else now
+    holders = [night.unread.get(archive) for archive in (content.archive, *was.copies)]
+    # What was never read again went when it was first unread. Or junk in its place would let it age.
+    hidden = was.state == "unread" and not any(holders)
+    since = was.since if was.state in _LOST or hidden else now
     # Where one id is rightly issued again and again, only what came as it went stands in for it.
     stand_ins = [
         sighting
         for appeared, sighting in newcomers
         if (appeared == since if repeats else _same_issuer(was.issuer, sighting.seen.issuer))
     ]
-    holders = [night.unread.get(archive) for archive in (content.archive, *was.copies)]
     state: State = "rewritten" if stand_ins else "missing"
     if was.state in _THERE and ("failed" in holders or "refused" in holders):
         state = "unread"
@@ -332,14 +369,15 @@ def _past_retention(old: Version, evidence: bool, gone_since: int, night: Night)
     """It must have been old enough when it went, or a loss would end by itself in time.
 
     A claimed time may be unsigned, so age counts from no earlier than the last run that did not
-    have the record. Evidence is as young as the newest receipt that rests on it.
+    have the record. Evidence is as young as the newest receipt that can rest on it.
     """
     (content, was), rules = old, night.policy.rules
     days = (rules.evidence_retention_days if evidence else None) or rules.retention_days
     if days is None:
         return False
     dates = [at for at in (content.signed_at, content.rests_at) if at is not None]
-    born = max(*(dates or [was.appeared_at]), was.absent_at or -(2**63))
+    born = min(max(dates or [was.appeared_at]), content.valid_until or 2**63)
+    born = max(born, was.absent_at or -(2**63))
     return born <= min(gone_since, night.clock.settled) - days * instants.DAY
 
 
@@ -377,8 +415,7 @@ def _moves(old: Version, sighting: Sighting, night: Night) -> Iterator[Change]:
             yield Change("verdict" if claim == "integrity" else claim, before, after, *cause)
     claimed = (content.anchor_tx, was.anchoring) != (sighting.content.anchor_tx, seen.anchoring)
     known = content.unsigned != NOT_KNOWN and not seen.stale
-    anchor = CLAIMS.index("anchor")
-    if was.results[anchor] in ("unknown", "fail") and seen.results[anchor] == "pass":
+    if _is_witnessed_at_last(was, seen):
         yield Change("anchored", "claimed" if content.anchor_tx else "pending", "witnessed")
     elif claimed and known and _advances(content.anchor_tx, was.anchoring, sighting):
         yield Change("anchored", "pending", "claimed")

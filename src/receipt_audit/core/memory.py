@@ -38,6 +38,8 @@ class Content(msgspec.Struct, frozen=True, gc=False):
     asset: str | None = None
     #: For evidence, the time of the newest valid receipt that rested on it.
     rests_at: int | None = None
+    #: For evidence that says so, the time after which no receipt can rest on it.
+    valid_until: int | None = None
 
     def may_be(self, other: "Content") -> bool:
         """Tell whether the signed content and the time agree. Rebuilt evidence has no time."""
@@ -69,6 +71,8 @@ class Standing(msgspec.Struct, frozen=True, array_like=True, gc=False):
     #: The failures that the run found, and earlier ones that have been neither repeated nor mended.
     failures: Findings = ()
     carried: Findings = ()
+    #: The checks that have lacked another record on every night since it came to be owed.
+    lacks: tuple[str, ...] = ()
 
     @property
     def integrity(self) -> str | None:
@@ -104,9 +108,11 @@ class Seen(msgspec.Struct, frozen=True, array_like=True, gc=False):
     causes: tuple[tuple[str | None, str | None], ...]
     #: The failures that must not end by themselves.
     failures: Findings
-    #: The code and check of each finding that is no failure, and the claims that lack evidence.
-    passes: tuple[tuple[str, str], ...]
+    #: The code, check and field of each finding that is no failure, and the claims that lack evidence.
+    passes: tuple[tuple[str, str, str | None], ...]
     lacking: tuple[str, ...]
+    #: The code and check of each finding that tells of an absent record.
+    absences: tuple[tuple[str, str], ...]
 
     @property
     def integrity(self) -> str:
@@ -129,9 +135,12 @@ class Seen(msgspec.Struct, frozen=True, array_like=True, gc=False):
             tuple((None, None) if f is None else (f.code, f.rule) for f in causes),
             tuple(filter(stays_open, findings)),
             tuple(
-                (f.code, f.check) for f in findings if f.result != "fail" and f.claim != "integrity"
+                (f.code, f.check, f.field)
+                for f in findings
+                if f.result != "fail" and f.claim != "integrity"
             ),
             tuple(f.claim for f in findings if f.code == Code.EVIDENCE_MISSING.name),
+            tuple((f.code, f.check) for f in findings if meaning(f.code).absence),
         )
 
 
@@ -168,9 +177,11 @@ def completed(kept: list[Version], rebuilt: list[Version]) -> list[Version]:
         open_now = {(f.code, f.check) for f in (*known.failures, *known.carried)}
         more = tuple(f for f in standing.carried if (f.code, f.check) not in open_now)
         if number >= len(kept) and standing.owed and standing.state != "present":
-            known = replace(standing, carried=known.carried)  # A loss, though something stands in.
+            # A loss, though something stands in.
+            known = replace(standing, carried=known.carried, lacks=known.lacks)
         if known.owed:
-            known = replace(known, carried=known.carried + more)
+            lacks = tuple(sorted({*known.lacks, *standing.lacks}))
+            known = replace(known, carried=known.carried + more, lacks=lacks)
         versions[number] = versions[number]._replace(standing=known)
     return versions
 

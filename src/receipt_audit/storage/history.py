@@ -1,7 +1,7 @@
 """The `history` table as rows of `core.memory`, and how it is migrated and rebuilt."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -39,6 +39,14 @@ _LOSSES: dict[str, State] = {
 }
 
 
+class _Open(NamedTuple):
+    """The column `failures`."""
+
+    failures: Findings = ()
+    carried: Findings = ()
+    lacks: tuple[str, ...] = ()
+
+
 def contents(table: pa.Table) -> Iterator[Content]:
     return map(Content, *(columns.values(table[name]) for name in CONTENT.names))
 
@@ -64,8 +72,8 @@ def to_store(table: pa.Table) -> pa.Table:
     values |= {claim: [s.results[n] for s in standings] for n, claim in enumerate(CLAIMS)}
     values["copies"] = [s.copies for s in standings]
     values["failures"] = [
-        msgspec.json.encode((s.failures, s.carried)).decode() if s.failures or s.carried else None
-        for s in standings
+        msgspec.json.encode(own).decode() if any(own) else None
+        for own in (_Open(s.failures, s.carried, s.lacks) for s in standings)
     ]
     spelt = {
         name: pa.array(values[name], STORED.field(name).type).take(numbers) for name in _STANDING
@@ -86,15 +94,11 @@ def standings(table: pa.Table) -> tuple[Ints, list[Standing]]:
 
 
 def _standing(row: dict[str, Any]) -> Standing:
-    failures, carried = msgspec.json.decode(
-        row["failures"] or "[[],[]]", type=tuple[Findings, Findings]
-    )
     return Standing(
         **{name: row[name] for name in _PLAIN},
         results=tuple(row[claim] for claim in CLAIMS),
         copies=tuple(row["copies"] or ()),
-        failures=failures,
-        carried=carried,
+        **msgspec.json.decode(row["failures"] or "[]", type=_Open)._asdict(),
     )
 
 
@@ -203,7 +207,8 @@ def _excepted(row: dict[str, Any], losses: bool) -> Version | None:
     finding = Finding(
         row["claim"], check, row["result"], row["code"], row["detail"], None, meant.check.rule
     )
-    wanted = losses if state else stays_open(finding) and meant.check != codes.HISTORY
+    carried = (finding,) if stays_open(finding) and meant.check != codes.HISTORY else ()
+    wanted = losses if state else carried or meant.absence
     if not wanted or not row["profile"] or not row["receipt_id"]:
         return None
     content = Content(
@@ -213,6 +218,6 @@ def _excepted(row: dict[str, Any], losses: bool) -> Version | None:
     since = row["first_reported_at"]
     standing = Standing(
         state or "superseded", since, row["first_seen_at"] or since, None, row["first_seen_at"] if state else None,
-        state is not None, row["issuer"], row["key_id"], carried=() if state else (finding,),
+        state is not None, row["issuer"], row["key_id"], carried=carried, lacks=(check,) if meant.absence else (),
     )  # fmt: skip
     return Version(content, standing)

@@ -7,7 +7,7 @@ from receipt_audit.formats.acta.keys import KEY_FILES
 
 FORMAT = Format(
     NAME,
-    facts_version=1,
+    facts_version=2,
     profiles=(receipt.RECEIPT, receipt.COMMITMENT, links.SIGNING_FAILURE, disclosure.DISCLOSURE),
     key_documents=KEY_FILES,
     general_keys=True,

@@ -85,7 +85,9 @@ def _examine(document: Json, _: Policy | None, carrier: Fact | None = None) -> F
     parent = digest_of(document.get(_PARENT))
     meets = (carrier and carrier.signed_sha256) or parent or hash_hex(document.get(ROOT)) or root
     fact = Fact(Case(_KIND, (Code.SCHEMA_VALID(),)), carrier.id if carrier else None, digest)
-    fact.values = {_MEETS: [meets] if meets else None, _LEADS_TO: root, "event_id": parent}
+    # One that names no receipt is remembered by its root.
+    event = parent if carrier else meets
+    fact.values = {_MEETS: [meets] if meets else None, _LEADS_TO: root, "event_id": event}
     return fact
 
 

@@ -12,15 +12,15 @@ COMMITTED = Check("binding", "commitment", "PEAC policy and representation diges
 PARENTS = Check("store", "parents", "PEAC correlation extension", across_store=True)
 BUNDLE = Check("store", "bundle", "PEAC bundle manifest", across_store=True)
 
-_FIND = "Add its archive and its issuer's key. If it was never yours to hold, or has aged out, waive this."
+_FIND = "Add its archive and its issuer's key. If it was never yours to hold, or went before the first run, waive this."
 
 
 class PeacCode(Codes):
     # fmt: off
     CLAIMS_IRREGULAR = Meaning(SCHEMA, "pass", "Note: the record departs from PEAC in a way that its lenient verifiers accept.")
     PREIMAGE_MATCHES = Meaning(COMMITTED, "pass", "The supplied policy or content has the digest that the record signs.")
-    PREIMAGE_MISMATCH = Meaning(COMMITTED, "fail", "The supplied policy or content does not have the digest that the record signs.", WRONG_EVIDENCE, mended_by="PREIMAGE_MATCHES", lapses=True)
-    PARENT_NOT_FOUND = Meaning(PARENTS, "unknown", "The record names a parent or dependency that is no valid record of the store.", _FIND)
-    BUNDLE_INCOMPLETE = Meaning(BUNDLE, "fail", "A signed bundle lists records that are no valid records of the store.", "Get the bundle again from its sender, and check that the policy has each issuer's key.", lapses=True)
-    BUNDLE_UNCONFIRMED = Meaning(BUNDLE, "unknown", "A bundle that no trusted key signed lists records that are no valid records of the store.", _FIND)
+    PREIMAGE_MISMATCH = Meaning(COMMITTED, "fail", "The supplied policy or content does not have the digest that the record signs.", WRONG_EVIDENCE, mended_by="PREIMAGE_MATCHES")
+    PARENT_NOT_FOUND = Meaning(PARENTS, "unknown", "The record names a parent or dependency that is no valid record of the store.", _FIND, absence=True)
+    BUNDLE_INCOMPLETE = Meaning(BUNDLE, "fail", "A signed bundle lists records that are no valid records of the store.", "Get the bundle again from its sender, and check that the policy has each issuer's key.", lapses=True, absence=True)
+    BUNDLE_UNCONFIRMED = Meaning(BUNDLE, "unknown", "A bundle that no trusted key signed lists records that are no valid records of the store.", _FIND, absence=True)
     # fmt: on

@@ -8,7 +8,7 @@ from receipt_audit.trust.hosts import HostedIssuer
 
 FORMAT = Format(
     "x402",
-    facts_version=1,
+    facts_version=2,
     profiles=PROFILES,
     settings=HostedIssuer,
     codes=X402Code,

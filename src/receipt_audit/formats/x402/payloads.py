@@ -11,7 +11,8 @@ RECEIPT, OFFER = "x402", "x402-offer"
 Text = Annotated[str, msgspec.Meta(min_length=1)]
 Count = Annotated[int, msgspec.Meta(ge=0)]
 #: Unix seconds, up to the year 9999.
-Seconds = Annotated[int, msgspec.Meta(ge=0, le=253_402_300_799)]
+LAST_SECOND = 253_402_300_799
+Seconds = Annotated[int, msgspec.Meta(ge=0, le=LAST_SECOND)]
 
 
 class Receipt(msgspec.Struct, rename="camel", gc=False):

@@ -16,7 +16,14 @@ from receipt_audit.crypto import canonical, ethereum, jws, signatures
 from receipt_audit.crypto.hashes import keccak
 from receipt_audit.crypto.signatures import ED25519, EIP712, ES256, ES256K
 from receipt_audit.formats.x402.codes import HOST, OFFERED, X402Code
-from receipt_audit.formats.x402.payloads import OFFER, RECEIPT, Offer, Receipt, typed_message
+from receipt_audit.formats.x402.payloads import (
+    LAST_SECOND,
+    OFFER,
+    RECEIPT,
+    Offer,
+    Receipt,
+    typed_message,
+)
 from receipt_audit.schemas.codes import OUTCOME, Code
 from receipt_audit.schemas.findings import Finding, Findings
 from receipt_audit.trust import hosts
@@ -165,6 +172,8 @@ def _fact(
             "payment_reference": reference,
             "payment": reference and (hash_hex(reference) or reference),
         }
+    elif type(payload) is Offer and 0 < (payload.valid_until or 0) <= LAST_SECOND:
+        values["valid_until"] = (payload.valid_until or 0) * instants.SECOND
     if payload is not None:
         values["resource"] = printable(f"{payload.network} {payload.resource_url}")
     if unsigned:

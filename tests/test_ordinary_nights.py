@@ -1,0 +1,186 @@
+"""The chained and tokenised formats over several nights: an honest purge, and a writer with no key."""
+
+from datetime import UTC, datetime, timedelta
+from hashlib import sha256
+
+import chained_issuers
+import pytest
+from agent_issuer import FIRST, Agent, digest
+from chained_issuers import Gateway, Proxy, committed
+from tokens import Signer
+
+from receipt_audit.transforms import gather
+
+import issuer as make
+from issuer import edited, write_policy
+from support import CALCULATOR, KEY, Store, cli
+
+NOW = datetime.now(UTC)
+OLD, YOUNG = NOW - timedelta(days=60), NOW - timedelta(days=2)
+SELLER = Signer()
+MONTH = {"retention_days": 30}
+
+
+class Mixed(Store):
+    def trusting(self, **rules):
+        directory = {
+            "keys": [{"keyid": "proxy", "alg": "ed25519", "public_key": Proxy().key.public}]
+        }
+        issuers = {
+            "agents": ({"keys": [FIRST.jwk]}, {"formats": ["agent-receipt"], **rules.pop("agents", {})}),
+            "seller": (SELLER.jwks(), {"formats": ["peac", "x402"]}),
+            "proxy": (directory, {}),
+            "gateway": (Gateway().keys(), {}),
+        }  # fmt: skip
+        self.policy = write_policy(self.folder / "trust", issuers, **rules)
+        return self
+
+    def night(self, **files):
+        """Write some files, delete those given as None, and return the codes that are then open."""
+        for name, records in files.items():
+            path = self.put(f"{name}.jsonl", *(records or ()))
+            if records is None:
+                path.unlink()
+        self.run()
+        return sorted(code for _, code in self.exceptions())
+
+    def reperformed(self, *ids):
+        package = self.folder / "package.zip"
+        cli("export", self.out, *(p for i in ids for p in ("--id", i)), "--to", package, expect=0)
+        return cli("reperform", package, expect=0).stdout
+
+
+@pytest.fixture
+def mixed(tmp_path):
+    return Mixed(tmp_path)
+
+
+@pytest.fixture
+def issuing_at(monkeypatch):
+    """Set the time of what the proxy and the gateway issue next."""
+
+    def at(time):
+        def second(count):
+            return f"{time + timedelta(seconds=count):%Y-%m-%dT%H:%M:%S}Z"
+
+        monkeypatch.setattr(chained_issuers, "second", second)
+
+    return at
+
+
+def sha(text):
+    return f"sha256:{sha256(text.encode()).hexdigest()}"
+
+
+def test_the_right_evidence_mends_a_mismatch_and_nothing_else_does(mixed):
+    receipt = Agent().act({"parameters_hash": digest([1])})
+    commits = {"policy": {"digest": sha("1")}, "representation": {"content_hash": sha("text")}}
+    parameters = {"evidence": "parameters", "receipt_id": receipt["id"], "body": [1]}
+    policy = {"evidence": "policy", "receipt_id": "r1", "body": 1}
+    content = {"evidence": "content", "receipt_id": "r1", "text": "text"}
+    both = ["ACTION_HASH_MISMATCH", "PREIMAGE_MISMATCH"]
+    wrong = [parameters | {"body": [2]}, content | {"text": "other"}]
+    assert mixed.night(a=[receipt, SELLER.peac(**commits)], e=wrong) == both
+    assert mixed.night(e=[policy]) == both
+    assert mixed.night(e=[policy, content, parameters]) == []
+
+
+def test_a_restored_recorder_log_is_quiet_again(mixed):
+    lines = chained_issuers.whole_log().lines
+    assert mixed.night(log=lines) == []
+    assert "CHAIN_GAP" in mixed.night(log=lines[:1] + lines[2:])
+    assert mixed.night(log=lines) == []
+
+
+def test_a_disclosure_that_names_no_receipt_is_owed(mixed):
+    root, disclosures = committed({"tool": "pay", "scope": "eu"})
+    assert mixed.night(a=[Gateway().decide(committed_fields_root=root)], e=disclosures) == []
+    assert mixed.night(e=disclosures[1:]) == ["EVIDENCE_GONE"]
+
+
+def old_and_young(issuing_at):
+    """Return what a purge takes, and what it leaves behind that names or needs those records."""
+    agent, proxy = Agent(at=OLD), Proxy()
+    issuing_at(OLD)
+    proxy.open(), proxy.act()
+    first = agent.act({"parameters_hash": digest([1])})
+    terms = {"scheme": "exact", "asset": "0x1", "payTo": "0x2", "amount": "1"}
+    lapsed = SELLER.token(
+        {"version": 1, "network": "eip155:8453", "resourceUrl": "https://a.example/data"}
+        | terms
+        | {"validUntil": int(OLD.timestamp())}
+    )
+    old = [first, *proxy.lines, lapsed, SELLER.peac("parent", iat=int(OLD.timestamp()))]
+    agent.at = YOUNG
+    issuing_at(YOUNG)
+    proxy.act(), proxy.act()
+    links = {"org.peacprotocol/correlation": {"parent_jti": "parent"}}
+    return old, [
+        *agent.acts(2),
+        *proxy.lines[2:],
+        {"evidence": "parameters", "receipt_id": first["id"], "body": [1]},
+        SELLER.x402(issuedAt=int(YOUNG.timestamp())),
+        SELLER.peac("child", iat=int(YOUNG.timestamp()), extensions=links),
+    ]
+
+
+def test_a_purge_under_retention_is_quiet_in_every_format(mixed, issuing_at):
+    old, young = old_and_young(issuing_at)
+    assert mixed.trusting(**MONTH).night(old=old, young=young) == []
+    assert mixed.night(old=None) == mixed.night() == []
+
+
+def test_a_period_that_is_stated_later_covers_all_that_the_purge_left(mixed, issuing_at):
+    old, young = old_and_young(issuing_at)
+    mixed.night(old=old, young=young)
+    assert {"CHAIN_GAP", "PARENT_NOT_FOUND", "EVIDENCE_ORPHANED"} < set(mixed.night(old=None))
+    assert mixed.trusting(**MONTH).night() == []
+
+
+def test_retention_does_not_excuse_what_was_never_there(mixed, issuing_at):
+    _, young = old_and_young(issuing_at)
+    absent = {"CHAIN_GAP", "CHAIN_START_MISSING", "EVIDENCE_ORPHANED", "PARENT_NOT_FOUND"}
+    assert set(mixed.trusting(**MONTH).night(young=young)) == absent
+    assert set(mixed.night(copy=young)) == set(mixed.night()) == absent
+
+
+def test_retention_does_not_excuse_a_young_unsigned_line(mixed, issuing_at):
+    issuing_at(YOUNG)
+    gateway, proxy = Gateway(), Proxy()
+    gateway.decide(), gateway.fail_to_sign()
+    gateway.lines[-1]["at"] = chained_issuers.second(1)
+    gateway.decide()
+    proxy.act(), proxy.record("decision", {"verdict": "block"}), proxy.act()
+    assert mixed.trusting(**MONTH).night(acta=gateway.lines, log=proxy.lines) == []
+    assert mixed.night(acta=gateway.lines[::2], log=proxy.lines[::2]) == [
+        "CHAIN_GAP",
+        "EVIDENCE_GONE",
+    ]
+
+
+def test_junk_in_a_receipts_place_does_not_let_it_age(store, monkeypatch):
+    class Later(datetime):
+        @classmethod
+        def now(cls, tz=None):
+            return datetime.now(tz) + timedelta(days=40)
+
+    store.trusting(top=MONTH).put("a.jsonl", KEY.gsr("a"))
+    path = store.put("b.jsonl", CALCULATOR.receipt("young", at=f"{YOUNG:%Y-%m-%d}T00:00:00.000Z"))
+    store.run()
+    path.write_bytes(bytes(range(128, 256)) * 40)
+    store.run()
+    assert "RECEIPT_UNREAD" in dict(store.exceptions()).values()
+    path.unlink()
+    monkeypatch.setattr(gather, "datetime", Later)
+    for _ in range(2):
+        store.run()
+        assert [code for _, code in store.exceptions()] == ["RECEIPT_MISSING"]
+
+
+def test_only_a_witness_shows_that_a_transaction_was_planted(store):
+    pending = KEY.gsr("a")
+    planted = edited(KEY.gsr("a", tx=f"0x{'1' * 64}"), "/signature", pending["signature"])
+    for record, status in ((pending, 0), (planted, 0), (pending, 3)):
+        store.put("a.jsonl", record)
+        assert store.run().exit_code() == status
+    assert store.trusting(witnesses=[make.anchor_witness(pending)]).backfill().exit_code() == 0
