@@ -35,7 +35,7 @@ RECEIPTS = layout(
     #: The receipt's id. Each format's page says where that comes from. Null for a record that is
     #: no receipt.
     receipt_id=TEXT,
-    #: The kind of receipt, such as `gsr` or `peac`. Null for a record that is no receipt.
+    #: The kind of receipt. Null for a record that is no receipt.
     profile=TEXT,
     #: The policy's name for the issuer of the key. Null if the key is unknown.
     issuer=TEXT,
@@ -80,7 +80,7 @@ RECEIPTS = layout(
     verdict=TEXT,
     #: What that verdict covers, where the receipt is valid.
     validation_scope=TEXT,
-    #: Who acted. A GSR has this and the next six only where `[issuers.fields]` points at them.
+    #: Who acted. Where a format leaves them open, `[issuers.fields]` points at this and the next six.
     agent=TEXT,
     #: The tool, action or resource that was used.
     tool=TEXT,

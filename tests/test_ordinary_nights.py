@@ -2,10 +2,11 @@
 
 from datetime import UTC, datetime, timedelta
 from hashlib import sha256
+from zipfile import ZipFile
 
 import chained_issuers
 import pytest
-from agent_issuer import FIRST, Agent, digest
+from agent_issuer import FIRST, Agent, Key, digest
 from chained_issuers import Gateway, Proxy, committed
 from tokens import Signer
 
@@ -68,6 +69,12 @@ def issuing_at(monkeypatch):
     return at
 
 
+def offer(**changed):
+    resource = {"version": 1, "network": "eip155:8453", "resourceUrl": "https://a.example/data"}
+    terms = {"scheme": "exact", "asset": "0x1", "payTo": "0x2", "amount": "1"}
+    return SELLER.token(resource | terms | changed)
+
+
 def sha(text):
     return f"sha256:{sha256(text.encode()).hexdigest()}"
 
@@ -104,12 +111,7 @@ def old_and_young(issuing_at):
     issuing_at(OLD)
     proxy.open(), proxy.act()
     first = agent.act({"parameters_hash": digest([1])})
-    terms = {"scheme": "exact", "asset": "0x1", "payTo": "0x2", "amount": "1"}
-    lapsed = SELLER.token(
-        {"version": 1, "network": "eip155:8453", "resourceUrl": "https://a.example/data"}
-        | terms
-        | {"validUntil": int(OLD.timestamp())}
-    )
+    lapsed = offer(validUntil=int(OLD.timestamp()))
     old = [first, *proxy.lines, lapsed, SELLER.peac("parent", iat=int(OLD.timestamp()))]
     agent.at = YOUNG
     issuing_at(YOUNG)
@@ -156,6 +158,51 @@ def test_retention_does_not_excuse_a_young_unsigned_line(mixed, issuing_at):
         "CHAIN_GAP",
         "EVIDENCE_GONE",
     ]
+
+
+def test_an_adopted_key_outlasts_its_handover_and_is_still_judged(mixed, issuing_at):
+    agent, proxy = Agent(at=OLD), Proxy()
+    issuing_at(OLD)
+    old = [agent.rotate(Key("second")), agent.rotate(Key("third"))]
+    for name in ("second", "third"):
+        old += [proxy.act(), proxy.rotate(name)]
+    old.append(proxy.act())
+    agent.at = YOUNG
+    issuing_at(YOUNG)
+    young = [*agent.acts(2), proxy.act("kept"), proxy.act()]
+    assert mixed.trusting(**MONTH).night(old=old, young=young) == []
+    assert mixed.night(old=None) == mixed.night(later=[agent.act(), proxy.act()]) == []
+    assert "has left the store" in mixed.reperformed(young[0]["id"], "kept")
+    cli("reperform", mixed.folder / "package.zip", "--trust", mixed.policy, expect=3)
+
+    elsewhere = [Agent("other", Key("third")).act(), Proxy("third").act()]
+    assert mixed.night(elsewhere=elsewhere) == ["KEY_UNKNOWN", "SIGNATURE_UNMATCHED"]
+    stolen = {"key_history": [{"key_id": FIRST.id, "compromised_at": OLD.isoformat()}]}
+    assert set(mixed.trusting(agents=stolen, **MONTH).night(elsewhere=None)) == {"KEY_COMPROMISED"}
+    assert list(mixed.column("integrity").values()).count("invalid") == 3
+
+
+def test_a_broken_signature_under_an_adopted_key_is_a_rewrite(mixed):
+    agent = Agent()
+    rotation, head = agent.rotate(Key("next")), agent.act()
+    assert mixed.night(a=[rotation, head]) == []
+    broken = edited(head, "/proof/proofValue", FIRST.sign(""))
+    assert "RECEIPT_REWRITTEN" in mixed.night(a=[rotation, broken])
+    assert mixed.night(a=[rotation, head]) == []
+
+
+def test_a_package_holds_the_evidence_that_names_no_receipt(mixed):
+    root, disclosures = committed({"tool": "pay", "scope": "eu"})
+    others = committed({"tool": "other"})
+    decisions = [Gateway().decide(committed_fields_root=r) for r in (root, others[0])]
+    offers = [offer(validUntil=n) for n in (1, 2)] + [offer(resourceUrl="https://a.example/else")]
+    mixed.night(a=[decisions[0], SELLER.x402(), decisions[1]], e=disclosures + others[1] + offers)
+    chosen = [row for row in mixed.table("receipts") if row["position"] < 3]
+    assert [row["binding"] for row in chosen] == ["pass", "pass"]
+    told = mixed.reperformed(*(row["receipt_id"] for row in chosen))
+    assert ("OFFER" in told, "DISCLOSURE" in told) == (False, False)
+    names = ZipFile(mixed.folder / "package.zip").namelist()
+    assert sum(name.startswith("records/") for name in names) == 5
 
 
 def test_junk_in_a_receipts_place_does_not_let_it_age(store, monkeypatch):

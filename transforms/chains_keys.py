@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -14,7 +15,9 @@ from receipt_audit.core import chains
 from receipt_audit.core.chains_keys import AdoptedKeys, awaits_key, hands_over
 from receipt_audit.core.facts import Case, Fact, Link, Seal
 from receipt_audit.core.judge import is_stale
+from receipt_audit.pipelines.job import Job
 from receipt_audit.schemas.tables import COUNT
+from receipt_audit.storage import handovers
 from receipt_audit.storage.facts import Shard
 from receipt_audit.transforms.channels import SHARDS
 from receipt_audit.transforms.judge import ADOPTED
@@ -48,9 +51,13 @@ class AdoptKeys(Stage):
 
     def expand(self, batches: Any) -> Any:
         job = self.job
-        if not chains.kinds_of(job.policy):
+        if not (chains.kinds_of(job.policy) or _remembers(job)):
             return batches
         return batches | Each(job, offer, SHARDS) | Shuffle(job, adopt, _HANDOVERS, _WAITING)
+
+
+def _remembers(job: Job) -> bool:
+    return job.previous is not None and handovers.FILE in job.previous.manifest.parts
 
 
 def is_chained(task: Task, shard: Shard) -> bool:
@@ -67,9 +74,12 @@ def offer(task: Task) -> None:
     """Send on the few handovers, and the records that no trusted key verifies.
 
     Every bucket hears of a handover by id and sequence, so its signatures are checked in parallel.
-    One by descent needs all the waiting records of its kind in one place.
+    One by descent needs all the waiting records in one place. That is the first bucket, which so
+    comes to know every handover that counts.
     """
     (shard,), policy, buckets = task.notes(SHARDS), task.job.policy, task.layout.buckets
+    if task.key == 0 and _remembers(task.job):  # They are kept even where the store has none.
+        task.note(_HANDOVERS, _Claims([], []), 0)
     if not is_chained(task, shard):
         return
     names = ["case", "id", "event_id", "signed_sha256", "signed_at", "links", "seals"]
@@ -83,8 +93,7 @@ def offer(task: Task) -> None:
     ):
         links = _links(packed)
         if (handover := hands_over(links)) or waiting[row]:
-            by_id = links[0].chain is not None
-            own = (task.key if by_id else chains.family_of(links[0].kind, "")) % buckets
+            own = 0 if links[0].chain is None else task.key % buckets
             if handover:
                 routes[_HANDOVERS, range(buckets)].append(row)
             if waiting[row]:
@@ -103,11 +112,19 @@ def offer(task: Task) -> None:
 
 
 def adopt(task: Task) -> None:
-    if not (task.has(_HANDOVERS) and task.has(_WAITING)):
+    job, tally = task.job, task.tally
+    if not (task.has(_HANDOVERS) or _remembers(job)) or (task.key and not task.has(_WAITING)):
         return
-    handovers = [fact for claims in task.notes(_HANDOVERS) for fact in claims.facts()]
-    waiting = (fact for claims in task.notes(_WAITING) for fact in claims.facts())
-    keys = AdoptedKeys(handovers, waiting, task.job.policy, task.layout.clock)
+    keys = AdoptedKeys(
+        [fact for claims in task.notes(_HANDOVERS) for fact in claims.facts()],
+        (fact for claims in task.notes(_WAITING) for fact in claims.facts()),
+        job.policy,
+        task.layout.clock,
+        remembered=handovers.earlier(job, tally),
+        verified=partial(handovers.verified, job, tally),
+    )
+    if task.key == 0:
+        handovers.store(job, tally, keys.remembered.values())
     for claims in task.notes(_WAITING):
         adopted = [
             (case, *row[-2:])

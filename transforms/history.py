@@ -16,10 +16,11 @@ import pyarrow.compute as pc
 from receipt_audit import columns
 from receipt_audit.columns import LABEL, NEVER, Ints
 from receipt_audit.core import history, memory
+from receipt_audit.core.chains_keys import AdoptedKeys
 from receipt_audit.core.history import Night, Outcome, Unread
 from receipt_audit.core.memory import Seen, Sighting, Standing, Version
 from receipt_audit.schemas.tables import CHANGES, COUNT, TIME, layout
-from receipt_audit.storage import files, parts, tables
+from receipt_audit.storage import files, handovers, parts, tables
 from receipt_audit.storage import history as stored
 from receipt_audit.transforms import recall
 from receipt_audit.transforms.channels import CONCLUDED_SHARDS, ENDED, RAISED, UNREAD
@@ -72,7 +73,9 @@ def filing(task: Task) -> dict[str, int]:
 def _night(task: Task, unread: dict[str, Unread]) -> Night:
     policy = task.job.policy
     keys = {(key.id, key.fingerprint) for key in policy.keys.values()}
-    return Night(policy, task.layout.clock, keys, unread, task.job.accepted)
+    clock, remembered = task.layout.clock, handovers.earlier(task.job, task.tally)
+    adopted = AdoptedKeys([], (), policy, clock, excerpt=True, remembered=remembered).fingerprints
+    return Night(policy, clock, keys, unread, task.job.accepted, adopted)
 
 
 class _Results:

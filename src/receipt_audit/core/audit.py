@@ -1,7 +1,7 @@
 """The four stages as one plain loop in memory: for `verify`, and as the pipeline's reference."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple, cast
 
@@ -11,7 +11,7 @@ from receipt_audit.core import chains, chains_ends, match, store
 from receipt_audit.core.anchors import Seen, anchor
 from receipt_audit.core.chains import Meeting
 from receipt_audit.core.chains_ends import ChainRow
-from receipt_audit.core.chains_keys import adopt
+from receipt_audit.core.chains_keys import Remembered, adopt
 from receipt_audit.core.clock import Clock
 from receipt_audit.core.conclude import Verdict, conclude
 from receipt_audit.core.facts import Case, Fact
@@ -100,13 +100,14 @@ def whole_audit(
     held: Callable[[Fact], bool] = lambda _: False,
     *,
     excerpt: bool = False,
+    remembered: Sequence[Remembered] = (),
     judge: Callable[[Case, Findings, Times, Policy, Clock], Judgement] = judge,
 ) -> Audited:
     """`held` tells whether an earlier run found a record linked. See `Member.held`.
 
     An `excerpt` is known to be a few receipts out of a store, so its chains are not judged.
     """
-    facts, judgements = adopt(facts, policy, clock, excerpt=excerpt), []
+    facts, judgements = adopt(facts, policy, clock, remembered, excerpt=excerpt), []
     for fact in facts:
         seen = witnesses.anchors.get(fact.text("anchor_root") or fact.signed_sha256, ())
         anchored_at, witnessed = anchor(fact.case.anchoring, fact.text("anchor_tx"), seen)

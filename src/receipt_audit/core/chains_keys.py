@@ -2,13 +2,18 @@
 
 A handover counts if a trusted key signed it while in force. The incoming key then counts for the
 rest of that chain alone: by id and sequence where the chain has them, and else by descent.
+
+Runs remember the handovers that counted, since a key outlasts the record that named it. What they
+keep is a fact, and is judged by each night's policy like the rest.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from hashlib import blake2b
+from itertools import chain
 from typing import NamedTuple
 
+import msgspec
 from msgspec.structs import replace
 
 from receipt_audit.core.clock import Clock
@@ -25,6 +30,31 @@ _OUT_OF_SERVICE = {
     code.name for code in (Code.KEY_NOT_YET_EFFECTIVE, Code.KEY_RETIRED, Code.KEY_TIME_MISSING)
 }
 _ANY = "any hash"
+
+
+#: Given some keys, returns the digest and key of each record that an earlier run verified under one.
+Verified = Callable[[set[str]], set[tuple[str | None, str | None]]]
+
+
+class Remembered(msgspec.Struct, frozen=True):
+    """What the bytes of a handover proved, when a run had them."""
+
+    case: Case
+    signed_sha256: str | None
+    signed_at: int | None
+    link: Link
+
+    def __post_init__(self) -> None:
+        if not self.case.signatures:  # A package may say anything.
+            raise ValueError("a handover has no signature")
+
+    @property
+    def fact(self) -> Fact:
+        return Fact(self.case, None, self.signed_sha256, self.signed_at, links=(self.link,))
+
+    @property
+    def name(self) -> tuple[str | None, str | None]:
+        return self.signed_sha256, self.case.signatures[0].verified_by
 
 
 class _Grant(NamedTuple):
@@ -71,19 +101,31 @@ class AdoptedKeys:
         clock: Clock,
         *,
         excerpt: bool = False,
+        remembered: Sequence[Remembered] = (),
+        verified: Verified = lambda _: set(),
     ) -> None:
         self._policy, self._clock, self._excerpt = policy, clock, excerpt
         self._grants: dict[tuple[str, str], list[_Grant]] = defaultdict(list)
         #: By `_step`: whoever names that hash and signs with that key has adopted it.
         self._descent: dict[bytes, Adoption] = {}
-        pending = [(f, link) for f in handovers for link in f.links if hands_over([link])]
-        pending.sort(key=lambda entry: (entry[1].sequence or 0, entry[0].signed_sha256 or ""))
+        #: The fingerprints of the adopted keys.
+        self.fingerprints: set[str] = set()
+        #: One that does not count tonight stays, as the key that signed it may be trusted again.
+        self.remembered = {entry.name: entry for entry in remembered}
+        earlier = [entry.fact for entry in remembered if entry.case.kind in policy.formats.owner]
+        pending = [(f, k) for f in (*handovers, *earlier) for k in f.links if hands_over([k])]
+        pending.sort(key=_order)
         incoming = {
             fingerprint(link.handover.material)
             for _, link in pending
             if link.handover is not None and link.chain is None
         }
-        self._onward = _onward(waiting if incoming else (), incoming)
+        #: Each step by which a member of an incoming key arrives, with those that lead on from it.
+        self._onward: dict[bytes, tuple[bytes, ...]] = {}
+        #: By kind and key, the steps whose descent an earlier run saw. Its start may have expired.
+        self._shown: dict[tuple[str, str], list[bytes]] = defaultdict(list)
+        if incoming:
+            self._trace(chain(earlier, waiting), incoming, verified)
         # An adopted key may hand over in its turn.
         while len(left := [entry for entry in pending if not self._take(*entry)]) < len(pending):
             pending = left
@@ -98,6 +140,19 @@ class AdoptedKeys:
             if (signature := by(fact, link)) is not None:
                 return replace(case, signatures=(signature, *case.signatures[1:]))
         return case
+
+    def _trace(self, waiting: Iterable[Fact], incoming: set[str], verified: Verified) -> None:
+        known = None
+        for fact in waiting:
+            if (signer := fact.case.signatures[0].verified_by) is None or signer not in incoming:
+                continue
+            known = {*self.remembered, *verified(incoming)} if known is None else known
+            for link in fact.links:
+                step = _step(link.kind, link.previous, signer)
+                after = (_step(link.kind, name, signer) for name in link.hashes.values())
+                self._onward[step] = (*self._onward.get(step, ()), *after)
+                if (fact.signed_sha256, signer) in known:
+                    self._shown[link.kind, signer].append(step)
 
     def _by_descent(self, fact: Fact, link: Link) -> Signature | None:
         signature = fact.case.signatures[0]
@@ -138,26 +193,42 @@ class AdoptedKeys:
         earlier = signature.adoption or Adoption(signature, (), None)
         since = max((t for t in (earlier.since, fact.signed_at) if t is not None), default=None)
         adoption = Adoption(earlier.root, (*earlier.vouchers, signer), since)
+        self.fingerprints.add(key := fingerprint(handover.material))
+        proved = replace(case, signatures=(replace(signature, adoption=None), *case.signatures[1:]))
+        entry = Remembered(proved, fact.signed_sha256, fact.signed_at, link)
+        self.remembered.setdefault(entry.name, entry)
         if link.chain is not None and link.sequence is not None:
             grant = _Grant(link.sequence, case.declared_issuer, handover, adoption)
             self._grants[link.kind, link.chain].append(grant)
         elif link.chain is None:
             hashes = [link.previous] if link.checkpoint else link.hashes.values()
-            key = fingerprint(handover.material)
             steps = [_step(link.kind, name, key) for name in ([_ANY] if self._excerpt else hashes)]
+            steps += self._shown.pop((link.kind, key), ())
             while steps:
                 self._descent.setdefault(step := steps.pop(), adoption)
                 steps += self._onward.pop(step, ())
         return True
 
 
-def adopt(facts: list[Fact], policy: Policy, clock: Clock, *, excerpt: bool) -> list[Fact]:
+def adopt(
+    facts: list[Fact],
+    policy: Policy,
+    clock: Clock,
+    remembered: Sequence[Remembered],
+    *,
+    excerpt: bool,
+) -> list[Fact]:
     """Return the facts, with another case for those that an adopted key verifies."""
-    if not (handovers := [fact for fact in facts if hands_over(fact.links)]):
+    if not (handovers := [fact for fact in facts if hands_over(fact.links)]) and not remembered:
         return facts
     waiting = (fact for fact in facts if fact.links and awaits_key(fact.case, policy))
-    keys = AdoptedKeys(handovers, waiting, policy, clock, excerpt=excerpt)
+    keys = AdoptedKeys(handovers, waiting, policy, clock, excerpt=excerpt, remembered=remembered)
     return [replace(fact, case=keys.case_of(fact)) if fact.links else fact for fact in facts]
+
+
+def _order(entry: tuple[Fact, Link]) -> tuple[int, str]:
+    fact, link = entry
+    return (fact.signed_at if link.chain is None else link.sequence) or 0, fact.signed_sha256 or ""
 
 
 def _signed_by(fact: Fact, handover: Handover) -> bool:
@@ -169,18 +240,6 @@ def _signed_by(fact: Fact, handover: Handover) -> bool:
     value, message = fact.seals[0]
     verify = verifier(handover.algorithm, handover.material)
     return isinstance(message, bytes) and verify(value, message)
-
-
-def _onward(waiting: Iterable[Fact], incoming: set[str]) -> dict[bytes, tuple[bytes, ...]]:
-    """Map the step by which each member of an incoming key arrives to those that lead on from it."""
-    onward: dict[bytes, tuple[bytes, ...]] = {}
-    for fact in waiting:
-        if (signer := fact.case.signatures[0].verified_by) in incoming:
-            for link in fact.links:
-                step = _step(link.kind, link.previous, signer)
-                after = (_step(link.kind, name, signer) for name in link.hashes.values())
-                onward[step] = (*onward.get(step, ()), *after)
-    return onward
 
 
 def _step(kind: str, name: str | None, signer: str | None) -> bytes:

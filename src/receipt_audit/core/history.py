@@ -44,6 +44,8 @@ class Night(NamedTuple):
     unread: Mapping[str, Unread]
     #: Trust got looser tonight, by a recorded decision.
     accepted: bool = False
+    #: The fingerprints of the keys that the handovers of earlier runs still vouch for.
+    adopted: Container[str | None] = ()
 
 
 class Change(NamedTuple):
@@ -179,7 +181,9 @@ def _follows(version: Version, sighting: Sighting, night: Night) -> bool:
         return True
     # The same content under a signature that no longer verifies is not the record that was there,
     # unless it is only the policy that changed.
-    if seen.key_sha256 is None and (standing.key_id, standing.key_sha256) in night.keys:
+    if seen.key_sha256 is None and (
+        (standing.key_id, standing.key_sha256) in night.keys or standing.key_sha256 in night.adopted
+    ):
         return False
     same_members = old.unsigned in (new.unsigned, NOT_KNOWN)
     # Anyone can write a transaction into a pending receipt, or take one out. Only a witness can

@@ -103,6 +103,9 @@ class Join:
     #: The kinds that a rule of round 1 looks up with `Context.standing`.
     standing: tuple[str, ...] = ()
     backing: Backing | None = None
+    #: A package holds the evidence that its receipts meet here, though that names none of them.
+    #: Of standing evidence, one piece under each key must do.
+    packed: bool = False
 
     @cached_property
     def kinds(self) -> frozenset[str]:

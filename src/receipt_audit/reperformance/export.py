@@ -7,11 +7,15 @@ from hashlib import sha256
 from typing import Any
 
 import msgspec
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from receipt_audit.analysis.database import Database, Row, connect
 from receipt_audit.archives.reader import ArchiveReader
 from receipt_audit.core import limits, strict_json
+from receipt_audit.core.chains_keys import Remembered
 from receipt_audit.core.facts import Fact
+from receipt_audit.core.joins import Join
 from receipt_audit.core.record import Record
 from receipt_audit.core.text import Path, split_pointer
 from receipt_audit.errors import StorageError, UsageError
@@ -21,7 +25,8 @@ from receipt_audit.reperformance.cutting import Cutter
 from receipt_audit.reperformance.package import Index, PackedIssuer, PackedReceipt, PackedRecord
 from receipt_audit.schemas.codes import Code, meaning
 from receipt_audit.schemas.findings import CLAIMS
-from receipt_audit.storage import trust_snapshot, upkeep
+from receipt_audit.schemas.tables import TEXT
+from receipt_audit.storage import facts, handovers, runs, trust_snapshot, upkeep
 from receipt_audit.storage.runs import Run
 from receipt_audit.trust.policy import Policy, is_key_document
 
@@ -43,6 +48,14 @@ _HANDOVERS = f"""
     ) UNION SELECT {_PLACE} FROM evidence SEMI JOIN handing USING (record_id)
     WHERE issuer IN (SELECT issuer FROM adopted) ORDER BY ALL
 """
+#: Standing evidence serves many receipts, so one piece for each key and issuer will do.
+_MET = f"""
+    SELECT {_PLACE} FROM evidence JOIN met USING (record_sha256, slot)
+    WHERE list_contains($kinds::TEXT[], kind) QUALIFY NOT list_contains($standing::TEXT[], kind) OR (
+        status = 'matched' AND issuer IN (SELECT issuer FROM chosen)
+        AND row_number() OVER (PARTITION BY key, issuer, status ORDER BY record_id) = 1
+    ) ORDER BY ALL
+"""
 _WITNESSES = """
     SELECT DISTINCT text FROM witnesses WHERE CASE WHEN witness = 'outcome'
         THEN subject IN (SELECT receipt_id FROM chosen)
@@ -61,8 +74,10 @@ def export(run: Run, selection: Selection) -> tuple[bytes, Index]:
         chosen = database.rows("FROM chosen ORDER BY archive, member, position, slot")
         if any(row["reason"] == Code.RECORD_TOO_LARGE.name for row in chosen):
             raise UsageError("a chosen record is past the size limit, so it cannot be packed")
-        shelf.add(chosen, database.rows(_OWN_EVIDENCE, pairs=pairs))
-        shelf.add(database.rows(_HANDOVERS), [])
+        own = shelf.add(chosen, database.rows(_OWN_EVIDENCE, pairs=pairs))
+        for join in (join for join in policy.joins if join.packed):
+            shelf.add([], _met(database, run, policy, join, own))
+        handing = shelf.add(database.rows(_HANDOVERS), [])
         _add_standing(database, shelf, {row["mandate_id"] for row in chosen})
         sources = [fact.signed_sha256 for fact in shelf.evidence]
         witnesses = [row["text"] for row in database.rows(_WITNESSES, sources=sources)]
@@ -113,6 +128,17 @@ def export(run: Run, selection: Selection) -> tuple[bytes, Index]:
             row["signed_sha256"]: row["first_seen_at"] for row in chosen if row["first_seen_at"]
         }
         | {row["signed_sha256"]: row["time"] for row in sightings if row["time"]},
+        handovers=_bygone(
+            run,
+            handing,
+            [
+                fact
+                for fact, row in zip(own, chosen, strict=True)
+                if any(
+                    found["code"] == Code.KEY_ADOPTED.name for found in findings[row["record_id"]]
+                )
+            ],
+        ),
     )
     return package.pack(index, content), index
 
@@ -127,7 +153,8 @@ class _Shelf:
         #: The file and slot in the package of each object, by its record's digest and slot.
         self.places: dict[tuple[str, int], tuple[str, int]] = {}
 
-    def add(self, receipts: list[Row], evidence: list[Row]) -> None:
+    def add(self, receipts: list[Row], evidence: list[Row]) -> list[Fact]:
+        """Return the facts of the receipts."""
         cutters = {
             digest: Cutter(record, self.policy)
             for digest, record in self._fetch([*receipts, *evidence])
@@ -143,6 +170,7 @@ class _Shelf:
                 self.evidence.append(fact)
                 if (row["record_sha256"], row["slot"]) not in self.places:
                     self._put(cutter, row)
+        return [cutters[r["record_sha256"]].fact(r["slot"], r["signed_sha256"]) for r in receipts]
 
     def _put(self, cutter: Cutter, row: Row) -> None:
         record, slots = cutter.cut(cutter.fact(row["slot"], row["signed_sha256"]))
@@ -167,6 +195,39 @@ class _Shelf:
                 raise StorageError(
                     f"{archive} no longer holds a chosen record as it was audited; run again first"
                 )
+
+
+def _met(database: Database, run: Run, policy: Policy, join: Join, chosen: list[Fact]) -> list[Row]:
+    """Find the evidence under the chosen receipts' keys. Only the stored facts have those."""
+    keys = {key for f in chosen if f.case.kind in join.receipts for key in f.keys(join.key)}
+    execute = database.connection.execute
+    execute("CREATE OR REPLACE TEMP TABLE met (record_sha256 TEXT, slot BIGINT, key TEXT)")
+    for digest, part in run.manifest.facts.items():
+        if keys and not set(join.evidence).isdisjoint(part.kinds):
+            table = facts.read(
+                runs.facts_address(run.out, digest), ("record_sha256", "slot", join.key)
+            )
+            table, own = table.drop_columns(join.key), table[join.key].combine_chunks()
+            if pa.types.is_list(own.type):
+                table, own = table.take(pc.list_parent_indices(own)), own.flatten()
+            table = table.append_column("key", own).filter(pc.is_in(own, pa.array(keys, TEXT)))
+            database.connection.from_arrow(table).insert_into("met")
+    standing = [kind for kind in join.evidence if policy.formats.profiles[kind].standing]
+    return database.rows(_MET, kinds=list(join.evidence), standing=standing)
+
+
+def _bygone(run: Run, packed: list[Fact], adopted: list[Fact]) -> list[Remembered]:
+    """Return the handovers in the chains of these receipts whose records the store no longer has."""
+    present = {fact.signed_sha256 for fact in packed}
+    links = sorted((k for fact in adopted for k in fact.links), key=lambda k: k.sequence or 0)
+    last = {(link.kind, link.chain): link.sequence or 0 for link in links}
+    return [
+        entry
+        for entry in handovers.of(run)
+        if ((link := entry.link).kind, link.chain) in last
+        and (link.chain is None or (link.sequence or 0) < last[link.kind, link.chain])
+        and entry.signed_sha256 not in present
+    ]
 
 
 def _add_standing(database: Database, shelf: _Shelf, ids: set[Any]) -> None:

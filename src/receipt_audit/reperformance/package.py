@@ -10,6 +10,7 @@ from typing import Any, Literal
 import msgspec
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
+from receipt_audit.core.chains_keys import Remembered
 from receipt_audit.core.limits import MIB
 from receipt_audit.core.text import Path
 from receipt_audit.errors import UsageError
@@ -59,6 +60,8 @@ class Index(msgspec.Struct, kw_only=True):
     receipts: list[PackedReceipt]
     #: When our runs first saw each signed content. An auditor can only take our word for these.
     first_seen: dict[str, Instant]
+    #: Likewise the handovers that an adopted key rests on, where their records have left the store.
+    handovers: list[Remembered] = []
     #: The SHA-256 of every other file.
     files: dict[str, str] = {}
     #: The Ed25519 public key, in hex, that signed the package. `unpack` keeps it only if that holds.

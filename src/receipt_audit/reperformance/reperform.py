@@ -99,8 +99,11 @@ def reperform(data: bytes, trust: Trust | None = None) -> Reperformance:
         return None if time is None else instants.from_datetime(time), None
 
     audit = partial(whole_audit, list(facts.values()), policy, witnesses, clock, excerpt=True)
-    verdicts = dict(zip(facts, audit(first_seen).verdicts, strict=True))
-    unaided = dict(zip(facts, audit().verdicts, strict=True))
+    # The package's word on a handover amounts to a key, so it goes with the packed keys.
+    bygone = index.handovers if trust is None else []
+    verdicts = dict(zip(facts, audit(first_seen, remembered=bygone).verdicts, strict=True))
+    unaided = dict(zip(facts, audit(remembered=bygone).verdicts, strict=True))
+    provable = dict(zip(facts, audit(first_seen).verdicts, strict=True)) if bygone else verdicts
     for receipt, findings in zip(index.receipts, stated, strict=True):
         place = (receipt.file, receipt.slot)
         if place not in facts or facts[place].id != receipt.receipt_id:
@@ -111,6 +114,10 @@ def reperform(data: bytes, trust: Trust | None = None) -> Reperformance:
             )
         else:
             result.receipts.append(_compare(receipt, findings, verdicts[place], unaided[place]))
+            if provable[place] != verdicts[place]:
+                result.receipts[-1].not_reperformed.append(
+                    "its key was handed over by a record that has left the store"
+                )
             adopted = any(finding.code == Code.KEY_ADOPTED.name for finding in findings)
             if adopted and any(link.chain is None for link in facts[place].links):
                 result.receipts[-1].not_reperformed.append(

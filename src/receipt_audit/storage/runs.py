@@ -22,7 +22,7 @@ from receipt_audit.storage import current, files
 MANIFEST, PRUNED, DELIVERED = "manifest.json", "pruned", "delivered"
 
 _RUN_ID = re.compile(r"\d{6}-\d{8}T\d{6}Z-[0-9a-f]{6}")
-_PART = re.compile(r"[a-z]+/[\w.-]+\.parquet|trust\.json")
+_PART = re.compile(r"[a-z]+/[\w.-]+\.parquet|(?:trust|handovers)\.json")
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}")
 _DIGEST = re.compile(r"[0-9a-f]{64}")
 

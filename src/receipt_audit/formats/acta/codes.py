@@ -15,8 +15,7 @@ NAME = "acta"
 DRAFT = "draft-farley-acta-signed-receipts-04"
 
 LINK = Check("chain", "link", f"{DRAFT} section 6.7")
-#: A disclosure need not name its receipt, and `export` then cannot find it.
-DISCLOSED_FIELDS = Check("binding", "disclosure", f"{DRAFT} section 6.5", across_store=True)
+DISCLOSED_FIELDS = Check("binding", "disclosure", f"{DRAFT} section 6.5")
 
 
 class ActaCode(Codes):

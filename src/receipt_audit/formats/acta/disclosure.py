@@ -122,4 +122,5 @@ DISCLOSED = Join(
     (_against_root,),
     value=_LEADS_TO,
     bodies=(_KIND,),
+    packed=True,
 )

@@ -3,8 +3,7 @@
 from receipt_audit.schemas.codes import Check, Codes, Meaning
 
 HOST = Check("authority", "host", "x402 signer authorisation")
-#: Any of a resource's offers will do, so none belongs in the package of one receipt.
-OFFERED = Check("binding", "offer", "an offer for the resource and network", across_store=True)
+OFFERED = Check("binding", "offer", "an offer for the resource and network")
 
 
 class X402Code(Codes):

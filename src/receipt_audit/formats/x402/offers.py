@@ -18,4 +18,4 @@ def _offers(parties: list[Party], _: Context) -> Iterator[Answer]:
             yield Answer(party.ref, _FOUND if party.kind == RECEIPT else ())
 
 
-OFFERS = Join("x402 offers", "resource", (RECEIPT,), (OFFER,), (_offers,))
+OFFERS = Join("x402 offers", "resource", (RECEIPT,), (OFFER,), (_offers,), packed=True)
