@@ -76,7 +76,7 @@ RECEIPTS = layout(
     unresolved_evidence=TEXTS,
     #: What the issuer says that the receipt does not establish.
     limits=TEXTS,
-    #: ScoreCompute's verdict on its calculation, where the receipt is valid.
+    #: The issuer's verdict on the calculation that it signs, where the receipt is valid.
     verdict=TEXT,
     #: What that verdict covers, where the receipt is valid.
     validation_scope=TEXT,
@@ -98,13 +98,13 @@ RECEIPTS = layout(
     chain_id=TEXT,
     #: The receipt's number in its chain.
     sequence=COUNT,
-    #: The Stratalize synthesis or OATI transaction that the record belongs to.
+    #: The synthesis or transaction that the record belongs to.
     event_id=TEXT,
-    #: The OATI mandate, or the digest of the PEAC policy.
+    #: The id of the mandate, or the digest of the policy, that the action was under.
     mandate_id=TEXT,
     #: The digest of the output that the receipt signs for.
     output_hash=TEXT,
-    #: The root of a synthesis proof's batch.
+    #: The root of a proof's batch.
     anchor_root=TEXT,
     #: The blockchain transaction that the record names. It is not signed.
     anchor_tx=TEXT,
@@ -149,7 +149,7 @@ EVIDENCE = layout(
     reason=TEXT,
     #: The receipt that it names.
     receipt_id=TEXT,
-    #: Its own id, if it has one, as an OATI mandate does.
+    #: Its own id, if it has one, as a mandate does.
     source_id=TEXT,
     event_id=TEXT,
     issuer=TEXT,
@@ -158,7 +158,7 @@ EVIDENCE = layout(
     #: The digest of its content.
     signed_sha256=TEXT,
     first_seen_at=TIME,
-    #: The output hash of each step, in the leaves of an ACR.
+    #: The output hash of each step, in the leaves of a run of several steps.
     steps=TEXTS,
 )
 #: One row for each chain of receipts. See docs/chains.md.

@@ -10,11 +10,11 @@ from pathlib import Path
 import pytest
 
 from receipt_audit import load_trust
-from receipt_audit.schemas.tables import TABLES
 
 from support import CLI, DEMO, ROOT, cli
 
 DOCS = ROOT / "docs"
+PAGES = sorted((*ROOT.glob("*.md"), *DOCS.rglob("*.md")))
 PROGRESS = re.compile(r"^[\d-]{10}T[\d:]{8}Z .*\n", re.MULTILINE)
 
 
@@ -37,27 +37,42 @@ def shell(command):
     return subprocess.run(command, shell=True, capture_output=True, text=True)
 
 
-@pytest.mark.parametrize("page", ["walkthrough.md", "nightly.md", "key-rotation.md"])
-def test_each_command_ends_as_its_page_says(checkout, page):
-    commands = re.split(r"^\$ ", "".join(blocks(page, "console")), flags=re.MULTILINE)[1:]
-    assert len(commands) > 5
-    for command in commands:
-        done, expected = shell(command), re.search(r"# exit (\d)", command)
-        warnings = re.sub(PROGRESS, "", done.stderr)
-        assert (done.returncode, warnings) == (int(expected[1]) if expected else 0, ""), command
-    if page == "key-rotation.md":
-        with Path("store/policy.toml").open("a") as policy:
-            policy.write(blocks(page, "toml")[0])
-        assert "Treasury confirmed 1 receipt" in shell("receipt-audit backfill --dry-run").stdout
+def words(text):
+    return [" ".join(line.split()) for line in text.splitlines()]
 
 
-def test_the_schedulers_alert_once_and_dashboards_show_it(checkout, capsys):
-    shell("cp -R fixtures/demo store")
-    Path("receipt-audit.toml").write_text(blocks("nightly.md", "toml")[0])
+def write_named_file(block):
+    """A TOML example may open with `# FILE`, or `# Add to FILE`."""
+    if named := re.match(r"# (Add to )?(\S+)\n", block):
+        with open(named[2], "a" if named[1] else "w") as file:
+            file.write(block)
+
+
+@pytest.mark.parametrize(
+    "page",
+    [page for page in PAGES if "```console" in page.read_text()],
+    ids=lambda page: page.name,
+)
+def test_each_command_ends_and_prints_as_its_page_says(checkout, monkeypatch, page):
+    for block in blocks(page, "(?:console|toml)"):
+        write_named_file(block)
+        for command, shown in re.findall(r"^\$ ((?:.*\\\n)*.*)\n((?:(?!\$ ).*\n)*)", block, re.M):
+            if command.startswith("cd "):
+                monkeypatch.chdir(command.removeprefix("cd "))
+                continue
+            done, status = shell(command), int(command.partition("# exit ")[2] or 0)
+            warnings = "" if status == 2 else re.sub(PROGRESS, "", done.stderr)
+            assert (done.returncode, warnings) == (status, ""), command
+            assert set(words(shown)) - {"", "…"} <= set(words(done.stdout)), done.stdout
+
+
+def test_the_schedulers_alert_once_and_other_tools_show_it(checkout, capsys):
+    shell("cp -R fixtures/demo/. .")
+    write_named_file(blocks("nightly.md", "toml")[0])
     entry = blocks("nightly.md", "crontab")[0].splitlines()[1].split(maxsplit=5)[5]
     assert [shell(entry).stdout for _ in range(2)] == ["receipt-audit: exit 3\n", ""]
     exec(blocks("nightly.md", "python")[0], task := {})
-    shell("rm store/archive/paid-response.json")
+    shell("rm archive/paid-response.json")
     with pytest.raises(LookupError, match="exit 3"):
         task["audit_receipts"](LookupError)
     task["audit_receipts"](LookupError)
@@ -66,7 +81,7 @@ def test_the_schedulers_alert_once_and_dashboards_show_it(checkout, capsys):
     names = set(re.findall(r"^receipt_audit_(\w+)", written, re.MULTILINE))
     assert set(re.findall(r"receipt_audit_(\w+)", blocks("alerts.md", "yaml")[0])) <= names
     assert not [name for name in names if f"`{name}" not in page]
-    exec(blocks("dashboards.md", "python")[0], {})
+    exec(blocks("queries.md", "python")[0], {})
     assert "RECEIPT_MISSING" in capsys.readouterr().out
 
 
@@ -82,7 +97,7 @@ def test_the_python_page(checkout):
 def test_the_ten_queries(demo):
     rows = [
         len(cli("query", demo, sql, "--json", expect=0).stdout.splitlines())
-        for sql in blocks("queries.md", "sql")
+        for sql in blocks("queries.md", "sql")[:10]
     ]
     assert [bool(count) for count in rows] == [True] * 8 + [
         False
@@ -111,22 +126,17 @@ def test_the_example_policies_and_suite(checkout, demo):
     )
 
 
-def test_the_reference_pages_are_whole():
-    for name in ("codes", "commands"):
-        written = runpy.run_path(DOCS / f"make_{name}.py")["page"]()
-        assert (DOCS / f"{name}.md").read_text() == written
-    page = (DOCS / "tables.md").read_text()
-    assert not [
-        name for schema in TABLES.values() for name in schema.names if f"`{name}`" not in page
-    ]
-    for path in (ROOT / "README.md", ROOT / "CHANGELOG.md", *DOCS.rglob("*.md")):
-        for target, anchor in re.findall(r"\]\(([^)#]+)#?([^)]*)\)", path.read_text()):
-            assert (path.parent / target).exists(), (path, target)
-            headings = (
-                re.findall(r"^#+ (.*)", (path.parent / target).read_text(), re.MULTILINE)
-                if anchor
-                else [""]
-            )
-            assert anchor in [
-                re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings
-            ], (path, anchor)
+def test_the_reference_pages_are_current():
+    for path, text in runpy.run_path(DOCS / "make_reference.py")["pages"]():
+        assert path.read_text() == text, "run `python docs/make_reference.py`"
+
+
+def test_every_link_leads_to_a_page_and_heading():
+    for path in (*PAGES, *ROOT.glob("examples/*/README.md")):
+        for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", path.read_text()):
+            page = path.parent / target if target else path
+            assert page.exists(), (path, target)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+                slugs = [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+                assert anchor in slugs, (path, target, anchor)

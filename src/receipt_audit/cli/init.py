@@ -46,8 +46,8 @@ fail_on = "new"
 # After each run, drop the tables of all but this many runs and those kept by name.
 # keep = 30
 
-# Sign each run. `openssl genpkey -algorithm ed25519 -out audit.pem` makes the key.
-# sign_key = "audit.pem"
+# Sign each run. `openssl genpkey -algorithm ed25519 -out audit.key` makes the key.
+# sign_key = "audit.key"
 
 # A table holds the options of one command.
 [report]

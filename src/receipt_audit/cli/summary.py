@@ -134,6 +134,8 @@ def _print_problems(summary: Summary) -> None:
     if len(codes) > _MOST_SHOWN:
         say(f"  and {plural(len(codes) - _MOST_SHOWN, 'more code')}")
     say(f"  Exceptions: {open_:,} open, of which {new:,} new; {waived:,} waived.")
+    if 0 < new < open_:  # Tonight's news may be none of the commonest.
+        say(f"  New: {_listed(summary, 'new_codes')}")
 
 
 def _warn_of_archives(run: Run, summary: Summary) -> None:

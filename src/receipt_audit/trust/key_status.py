@@ -1,4 +1,4 @@
-"""Was a key in force at a receipt's time? `docs/trust-policy.md` has these rules as a table."""
+"""Was a key in force at a receipt's time? `docs/keys.md` has these rules as a table."""
 
 from collections.abc import Iterator, Sequence
 

@@ -16,5 +16,9 @@ class Settings(Issuer, frozen=True):
         "time_gap_seconds": lower,
     }
 
+    #: A receipt must be addressed to one of these. Unset, the audience is not checked, since an
+    #: auditor is not the addressee.
     audiences: tuple[Text, ...] = ()
+    #: How far `occurred_at` may be from the time of the proof. Unset, a gap of more than five
+    #: minutes only gets a note.
     time_gap_seconds: Span | None = None

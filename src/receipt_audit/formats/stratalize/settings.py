@@ -36,17 +36,32 @@ OutputHash = Literal["text", "jcs", "jcs-bare", "jcs-data"]
 
 
 class Fields(Section, frozen=True):
-    """Where a GSR, or an ACR, keeps the members that Stratalize does not publish."""
+    """Where a GSR or an ACR keeps the members that Stratalize does not publish. Issuers that set
+    these must agree.
+    """
 
+    #: A GSR's payment, for `reconcile`. One payment under two valid GSRs is `PAYMENT_REUSED`.
     payment_reference: Pointer | None = None
+    #: What a GSR paid.
     amount: Pointer | None = None
+    #: The currency or token of that amount.
     asset: Pointer | None = None
+    #: Who acted.
     agent: Pointer | None = None
+    #: The tool that was called.
     tool: Pointer | None = None
+    #: The gateway's decision. A denied action is no spend.
     decision: Pointer | None = None
+    #: How the action ended. A failed one is no spend.
     claimed_outcome: Pointer | None = None
+    #: An ACR's total, which is held against the `amount` of its steps. See
+    #: docs/formats/stratalize.md#an-acrs-own-figures.
     acr_settlement_total: Pointer | None = None
+    #: Whether an ACR's work was accepted. It is shown in `claimed_outcome` and the report, and not
+    #: checked.
     acr_acceptance: Pointer | None = None
+    #: Whether an ACR's mandate was verified. It is shown in `decision` and the report, and not
+    #: checked.
     acr_mandate_verified: Pointer | None = None
 
     def __post_init__(self) -> None:
@@ -79,11 +94,20 @@ class Settings(Issuer, frozen=True):
         "chain": _narrower_chain,
     }
 
+    #: How an ACR's Merkle tree is built. Unset, each way is tried, and no match is unknown. See
+    #: docs/formats/stratalize.md#unpublished-constructions.
     acr_tree: AcrTree | None = None
+    #: What a GSR's `output_hash` covers. Unset, likewise.
     output_hash: OutputHash | None = None
+    #: The text whose Keccak-256 is a proof's leaf, such as
+    #: `{synthesis_id}:{output_hash}:{created_at}`. Unset, no proof is valid.
     synthesis_leaf: Text | None = None
+    #: An anchor that is pending for longer fails. Unset, one that is pending for a day is only
+    #: reported.
     anchor_within_hours: Span | None = None
+    #: Where its receipts keep amounts, agents and the like.
     fields: Fields | None = None
+    #: Where it anchors.
     chain: Chain | None = None
 
     def __post_init__(self) -> None:
