@@ -1,7 +1,8 @@
 """Seeded fuzzing: `python tests/fuzz.py [TARGET ...] [--seconds 120] [--first 0]`.
 
-A target changes our own fixtures and asserts what must hold of the result. Case N of a target is
-always the same, so `--first N --seconds 0` runs one again. `test_fuzz.py` runs the first few.
+A target changes our own fixtures and asserts what must hold of the result. Case N of a target
+always makes the same choices, so `--first N --seconds 0` runs it again. But ML-DSA signatures differ
+each time, so a fault's files are kept too. `test_fuzz.py` runs the first few cases.
 """
 
 import argparse
@@ -9,6 +10,7 @@ import faulthandler
 import json
 import random
 import resource
+import shutil
 import sys
 import tempfile
 import time
@@ -85,7 +87,8 @@ def fuzz(name, first, seconds, folder):
             if (place := (type(error), *frames[-1][:2])) not in places:
                 places.add(place)
                 told = "".join(traceback.format_list(frames[-3:]))
-                print(f"{name} {number}: {error!r:.600}\n{told}", flush=True)
+                kept = shutil.copytree(folder, f"{folder}-{name}-{number}")
+                print(f"{kept}: {error!r:.600}\n{told}", flush=True)
         if time.process_time() >= end:
             break
     print(f"{name}: {number + 1 - first:,} cases, {len(places)} faults", flush=True)

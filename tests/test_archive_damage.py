@@ -3,6 +3,7 @@
 import bz2
 import gzip
 import os
+import signal
 import subprocess
 import sys
 import zlib
@@ -25,6 +26,9 @@ from archive_forms import (
     zipped,
     zstd,
 )
+
+from receipt_audit.archives import orc_process
+from receipt_audit.errors import StorageError
 
 from issuer import line
 from support import CLI, KEY
@@ -123,3 +127,19 @@ def test_a_damaged_parquet_page_header_takes_no_more_memory_than_the_file(tmp_pa
         int(subprocess.check_output([sys.executable, "-c", script, tmp_path / "a.parquet"]))
         < 500_000
     )
+
+
+def test_a_crash_of_the_orc_reader_costs_one_file(store):
+    """The bytes that crash it differ between releases of Arrow, so a signal stands in for them."""
+
+    def outcome(signalled=None):
+        if signalled:
+            orc_process._READERS[os.getpid()].send_signal(signalled)
+        found, reader = read(store, "a.orc", EXPORTS["a.orc"][0])
+        return len(found), [problem.detail for problem in reader.problems]
+
+    assert outcome() == (4, [])
+    assert outcome(signal.SIGSEGV) == (0, ["it is corrupt (it crashes Arrow's ORC reader)"])
+    assert outcome() == (4, [])
+    with pytest.raises(StorageError, match="ended with -9"):
+        outcome(signal.SIGKILL)

@@ -213,7 +213,7 @@ class ArchiveReader:
     def _sought(self, form: str, stream: Stream, place: _Place, source: Source | None) -> Batches:
         """Read a form that keeps its directory at the end."""
         with ExitStack() as stack:
-            if source is None or form == "sqlite":
+            if source is None or form in ("sqlite", "orc"):
                 path = stack.enter_context(on_disk(stream.take()))
                 source = stack.enter_context(Source(path, os.path.getsize(path)))
             if form == "zip":

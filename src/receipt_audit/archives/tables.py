@@ -1,6 +1,7 @@
 """The rows of Parquet, ORC, Avro and SQLite files."""
 
 import io
+import itertools
 import sqlite3
 import zlib
 from collections.abc import Iterator
@@ -10,7 +11,7 @@ from urllib.parse import quote
 
 import orjson
 
-from receipt_audit.archives import codecs
+from receipt_audit.archives import codecs, orc_process
 from receipt_audit.archives.streams import (
     Budget,
     DamageError,
@@ -20,6 +21,7 @@ from receipt_audit.archives.streams import (
     decoding,
 )
 from receipt_audit.core import limits
+from receipt_audit.errors import StorageError
 
 Row = dict[str, Any]
 
@@ -63,11 +65,13 @@ def orc_rows(source: Source) -> Iterator[Row]:
 
 
 def _orc_rows(source: Source) -> Iterator[Row]:
-    import pyarrow as pa
-    from pyarrow import orc
-
-    file = orc.ORCFile(pa.PythonFile(source, "r"))
-    for stripe in map(file.read_stripe, range(file.nstripes)):
+    """`source` is a file on the local disk."""
+    for number in itertools.count():
+        try:
+            if (stripe := orc_process.stripe(source.address, number)) is None:
+                return
+        except ChildProcessError as error:
+            raise StorageError(f"cannot read an ORC file: {error}") from None
         for start in range(0, len(stripe), _ROWS_AT_ONCE):
             yield from _arrow_rows(stripe.slice(start, _ROWS_AT_ONCE))
 
