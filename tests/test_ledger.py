@@ -118,6 +118,11 @@ def test_only_a_row_that_adds_up_passes_for_a_total(path):
     assert [(t["stated"], t["added"], t["ties"]) for t in told["own_totals"]] == [(70, 5, False)]
 
 
+def test_a_long_cell_is_a_row_like_any_other(path):
+    rows, told = read(path, f"ref,amount\n{'x' * 130_000}\nsee note 2\n")
+    assert (rows, told["notes"]) == ([("x" * 130_000, None, None)], 1)
+
+
 def test_a_ledger_in_a_bucket(monkeypatch, path):
     pq.write_table(pa.table(list(zip(*ROWS, strict=True)), ["ref", "amount", "date"]), path)
     with xlsxwriter.Workbook(workbook := path.with_name("book")) as book:

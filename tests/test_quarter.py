@@ -161,6 +161,27 @@ def test_each_kind_of_difference(closed):
     assert "'=1+1" in {row["reference"] for row in rows}
 
 
+def test_instalments_dollars_and_an_old_receipt_paid_again(closed, tmp_path):
+    rows = [
+        *((tx("short"), amount, "2026-08-04") for amount in ("$1.50", "$2.50")),
+        *((tx("copied"), amount, "2026-08-04") for amount in ("20", "-20", "2")),
+        *((tx("unbooked"), amount, "2026-08-04") for amount in ("3", "-3")),
+        ("INV-1", "$2.50", "2026-08-04"),
+        (tx("deploy-0"), "1", "2026-08-04"),
+        (tx("deploy-1"), "1", "2026-06-30"),
+    ]
+    (tmp_path / "l.csv").write_text("\n".join(map(",".join, [("ref", "amount", "date"), *rows])))
+    command = (*closed.reconcile[:2], tmp_path / "l.csv", *closed.reconcile[3:], *QUARTER)
+    summary = json.loads(cli(*command, "--to", tmp_path, "--json", expect=3).stdout)
+    assert [
+        (row["result"], row["ledger_row"])
+        for row in rows_of(tmp_path / "differences.csv")
+        if row["ledger_row"]
+    ] == [("amount_differs", "9"), ("booked_late", "10"), ("duplicate_payment", "8")]
+    matched = summary["totals"]["matched"]
+    assert (matched["ledger_rows"], matched["receipts"]) == (6, {"USDC": "9"})
+
+
 def test_the_register_keeps_what_ended_and_groups_by_cause(closed):
     causes = closed.summary["register"]["by_cause"]
     told = {

@@ -24,7 +24,8 @@ _BATCH_ROWS, _MOST_TOTALS = 65_536, 10_000
 _TOTAL = re.compile(
     r"(?i)([\w ]+ )?(sub-? ?)?(totals?|totale|totaal|sum|somme|suma|(zwischen|gesamt|end)?summe|gesamt)(\b ?:?| [\w ()]+:?)"
 )
-_PROSE = re.compile(r"[^\W\d]\S* +\S*[^\W\d]")
+#: Two words in a row that each have a letter. It starts only where a word does, so it is linear.
+_PROSE = re.compile(r"(?<!\S)(?=\S*?[^\W\d])\S++ ++\S*?[^\W\d]")
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,8 @@ def load(database: Database, address: str, given: Layout, *, dated: bool) -> Row
         execute(
             f"""CREATE TABLE ledger AS SELECT line, reference, hash(reference_key(reference)) AS key_hash,
                 {amount} AS amount, amount IS NOT NULL AS stated,
-                asset_of(coalesce(asset, {notation.STATED_ASSET})) AS asset, {date} AS booked_at, typed, role FROM cells;
+                asset_of(coalesce(asset, {notation.STATED_ASSET})) AS asset,
+                coalesce(contains(cells.amount, '$'), false) AS dollars, {date} AS booked_at, typed, role FROM cells;
             DROP TABLE cells"""
         )
         for row in database.rows("SELECT line FROM ledger WHERE stated AND amount IS NULL LIMIT 1"):

@@ -7,6 +7,7 @@ from receipt_audit.analysis.period import Period
 RESULTS = {
     "matched": "Matched",
     "other_period": "Matched, with one side dated in another period",
+    "booked_late": "Booked long after its receipt of an earlier period",
     "no_receipt": "Paid, with no receipt",
     "no_payment": "Receipt, with no payment",
     "amount_differs": "Amount or asset differs",
@@ -15,6 +16,13 @@ RESULTS = {
     "duplicate_receipt": "Another receipt for the same reference",
 }
 AGREED = ("matched", "other_period")
+
+#: Past this, a row is likelier to pay an old receipt again than to be its late booking.
+_LATE = "INTERVAL 60 DAYS"
+#: Many currencies and tokens are written with the dollar's sign. These never are.
+_NO_DOLLARS = "^(EUR|GBP|JPY|CNY|CHF|INR|KRW|SEK|NOK|DKK|PLN|CZK|HUF|TRY|ZAR|W?BTC|W?ETH|SOL)"
+_OTHER_ASSET = f"""coalesce(lower(l.asset) <> lower(c.asset),
+    l.asset IS NULL AND l.dollars AND regexp_matches(upper(c.asset), '{_NO_DOLLARS}'), false)"""
 
 # Of the rows that share a reference, the one that agrees with the other side leads. The rest are
 # `further`. No two sets are joined row by row, so a reference that thousands share costs no more.
@@ -31,14 +39,25 @@ _FURTHER = """
         QUALIFY row_number() OVER (PARTITION BY reference_key(reference) ORDER BY
             hash(key_hash, amount) NOT IN (SELECT hash(hash(key), amount) FROM claims WHERE NOT further), booked_at, line) > 1)
 """
+# Instalments, or a booking with its reversal and correction, are one payment if they add up to it.
+_PARTS = f"""
+    ALTER TABLE ledger ADD part BOOLEAN DEFAULT false;
+    UPDATE ledger SET part = true WHERE line IN (
+        SELECT unnest(list(line)) FROM ledger l JOIN claims c ON reference_key(l.reference) = c.key
+        WHERE l.key_hash IN (SELECT key_hash FROM ledger WHERE further) AND NOT c.further AND c.standing = 'spent'
+        GROUP BY c.key, c.amount
+        HAVING bool_and(coalesce(abs(l.amount) < 1000000000000, false) AND NOT {_OTHER_ASSET})
+            AND count(DISTINCT lower(l.asset)) <= 1 AND sum(l.amount) FILTER (abs(l.amount) < 1000000000000) = c.amount)
+"""
 _PAIRS = """
     CREATE TABLE pairs AS SELECT CASE
             WHEN l.line IS NULL THEN CASE WHEN c.further THEN 'duplicate_receipt' ELSE 'no_payment' END
-            WHEN l.further THEN 'duplicate_payment'
+            WHEN l.further THEN CASE WHEN l.part THEN 'matched' ELSE 'duplicate_payment' END
             WHEN c.standing = 'not valid' THEN 'receipt_not_valid'
             WHEN c.standing IS DISTINCT FROM 'spent' THEN 'no_receipt'
-            WHEN l.amount IS NULL OR (c.priced AND l.amount IS DISTINCT FROM c.amount) OR lower(l.asset) <> lower(c.asset) THEN 'amount_differs'
-            WHEN {booked} AND {spent} THEN 'matched' ELSE 'other_period' END AS result,
+            WHEN l.amount IS NULL OR (c.priced AND NOT l.part AND l.amount IS DISTINCT FROM c.amount) OR {other_asset} THEN 'amount_differs'
+            WHEN {booked} AND {spent} THEN 'matched'
+            WHEN {booked} AND {late} THEN 'booked_late' ELSE 'other_period' END AS result,
         CASE WHEN result <> 'matched' THEN coalesce(l.reference, c.key) END AS reference,
         CASE WHEN result <> 'matched' THEN c.record_id END AS record_id,
         CASE WHEN result <> 'matched' THEN c.receipt_id END AS receipt_id,
@@ -69,9 +88,11 @@ def match(database: Database, period: Period) -> Row:
         FROM payment_claims WHERE standing NOT IN ('copy', 'superseded', 'stated twice', 'free')"""
     )
     execute(_FURTHER)
-    execute(
-        _PAIRS.format(booked=period.may_hold("l.booked_at"), spent=period.may_hold("c.signed_at"))
-    )
+    execute(_PARTS)
+    booked, spent = period.may_hold("l.booked_at"), period.may_hold("c.signed_at")
+    start = "NULL" if period.start is None else f"'{period.start.isoformat()}'"
+    late = f"c.signed_at + {_LATE} < coalesce(l.booked_at, {start}::TIMESTAMPTZ)"
+    execute(_PAIRS.format(booked=booked, spent=spent, late=late, other_asset=_OTHER_ASSET))
     execute("CREATE VIEW unmatched AS FROM pairs WHERE (booked OR spent) AND result <> 'matched'")
     groups = database.rows(
         """SELECT result, ledger_asset, receipt_asset, booked, spent, priced, count(*) AS n,
