@@ -13,6 +13,7 @@ import time
 import psutil
 import pytest
 
+from receipt_audit.pipelines import driver
 from receipt_audit.transforms import verify as verifying
 
 from issuer import edited, line
@@ -161,6 +162,25 @@ def test_a_file_that_changes_or_vanishes_while_it_is_read(store, monkeypatch, ha
     assert ("no such file" if harm == "delete" else "changed while it was read") in store.table(
         "archives"
     )[0]["detail"]
+
+
+@pytest.mark.parametrize(
+    ("copies", "shifted", "expected"),
+    [(1, True, (0, 3)), (200, True, (1, 1)), (200, False, (0, 201))],
+)
+def test_a_longer_file_has_not_always_grown(store, monkeypatch, copies, shifted, expected):
+    """A small one is read again as it now is, and a large one must still end as it was listed."""
+    records, more = [line(KEY.gsr("a"))] * copies, line(KEY.gsr("longer"))
+    path, listed = store.put("a.jsonl", *records), driver.survey
+    store.put("b.jsonl", KEY.gsr("b"))
+
+    def meddling(*arguments):
+        found = listed(*arguments)
+        path.write_bytes(b"\n".join([more, *records] if shifted else [*records, more]) + b"\n")
+        return found
+
+    monkeypatch.setattr(driver, "survey", meddling)
+    assert (store.run().exit_code(), store.last.valid) == expected
 
 
 def test_a_bug_in_a_check_is_a_failed_run_and_never_a_verdict(store, monkeypatch):

@@ -182,6 +182,30 @@ def test_an_adopted_key_outlasts_its_handover_and_is_still_judged(mixed, issuing
     assert list(mixed.column("integrity").values()).count("invalid") == 3
 
 
+def test_checkpoints_under_an_endorsed_key_outlast_its_first_receipt(mixed, issuing_at):
+    proxy = Proxy()
+    issuing_at(OLD)
+    proxy.open()
+    endorsement = proxy.rotate("next")
+    proxy.open()
+    issuing_at(YOUNG)
+    proxy.act(), proxy.close(), proxy.seal()
+    old = [endorsement, *proxy.lines[:2]]
+    assert mixed.trusting(**MONTH).night(old=old, young=proxy.lines[2:]) == []
+    assert mixed.night(old=None) == []
+
+
+@pytest.mark.parametrize("glob", ["by-*", "by-agent/*/*.jsonl", "raw"])
+def test_an_excluded_way_to_a_folder_does_not_hide_the_other(store, glob):
+    store.put("a.jsonl", KEY.gsr("a"))
+    store.put("raw/x/b.jsonl", KEY.gsr("b"))
+    (store.archive / "by-agent").mkdir()
+    (store.archive / "by-agent" / "x").symlink_to("../raw/x")
+    assert store.run(exclude=[glob]).valid == 2
+    told = cli("verify", store.archive, "--trust", store.policy, "--exclude", glob, "--json").stdout
+    assert '"b"' in told
+
+
 def test_a_broken_signature_under_an_adopted_key_is_a_rewrite(mixed):
     agent = Agent()
     rotation, head = agent.rotate(Key("next")), agent.act()

@@ -57,7 +57,7 @@ class _Gathered:
         read_now = [
             result for result, p in zip(pieces, archive.pieces, strict=True) if result is not p
         ]
-        archive.pieces = ()
+        archive.pieces, archive.tail = (), None
         verified = pieces and _settle(self._job, self._stamps, archive, pieces)
         if (reading := archive.reading) is not None:
             again = sum(piece.receipts for piece in read_now) if verified else 0
@@ -238,6 +238,7 @@ def _settle(job: Job, stamps: Stamps, archive: Archive, pieces: list[PieceResult
         archive.unread, archive.why_unread = whole.status == "unreadable", "refused"
         return False
     assert hashed is not None
+    archive.size = hashed.size or archive.size
     segments, lines = [], 0
     # The piece that only hashes a file comes first, and has no lines.
     for piece in pieces:

@@ -120,16 +120,34 @@ def _read_with_retries(job: Job, assignment: Assignment, examiner: _Examiner) ->
             for batch in _batches(reader):
                 result.records += len(batch)
                 examiner.add(batch, result.source)
+            # Listed bytes may lie further on in a longer file, which was rewritten and did not grow.
+            if reader.grew and (now := _listed_again(assignment)) and not attempt:
+                listed, attempt = now, 1
+                continue
         except _ReadFailedError as error:
             if not error.may_pass or attempt + 1 == _ATTEMPTS:
                 return PieceResult(assignment.id, "", failure=printable(str(error)))
             attempt += 1
         else:
             result.sha256, result.blake3 = reader.sha256, reader.blake3
+            result.size = None if listed[0] == assignment.size else listed[0]
             result.lines, result.problems = reader.lines, tuple(reader.problems)
             if assignment.piece != Piece():
                 result.stretch, result.grew = reader.stretch, reader.grew
             return result
+
+
+def _listed_again(assignment: Assignment) -> tuple[int, str] | None:
+    """Return None for a longer file that was only appended to, or else how it is to be read again."""
+    path = assignment.path
+    try:
+        if assignment.tail is None and assignment.piece == Piece():
+            return files.version(path)
+        if assignment.tail not in (None, files.tail(path, assignment.size)):
+            raise files.ChangedError(f"cannot read {path}: it changed after it was listed")
+    except StorageError as error:
+        raise _ReadFailedError(error) from None
+    return None
 
 
 def _batches(reader: ArchiveReader) -> Iterator[list[Record]]:

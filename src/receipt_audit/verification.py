@@ -111,9 +111,11 @@ def read_records(
     problems: list[tuple[str, Problem | StorageError]] | None = None,
     passes_over: Callable[[str], bool] = lambda _: False,
     is_log: Callable[[str], bool] = lambda _: False,
+    excludes: listing.Excludes = lambda _: False,
 ) -> Iterator[Record]:
     """Read archives in turn. What is not read in full goes to `problems`, or else raises."""
-    entries = (entry for entry in listing.find(paths) if not passes_over(entry.address))
+    found = listing.find(paths, excludes=excludes)
+    entries = (entry for entry in found if not passes_over(entry.address))
     while group := list(islice(entries, _FETCHED_TOGETHER)):
         with files.fetching(entry[:3] for entry in group if entry.problem is None):
             for entry in group:

@@ -5,7 +5,8 @@ import glob
 import os
 import re
 import sqlite3
-from collections.abc import Iterable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, suppress
 from typing import NamedTuple
 
@@ -26,19 +27,29 @@ class Entry(NamedTuple):
     problem: str | None = None
 
 
-def find(paths: Iterable[str], outside: str | None = None) -> Iterator[Entry]:
-    """List each file once, in order, and nothing below the folder `outside`."""
+Excludes = Callable[[str], bool]
+
+
+def find(
+    paths: Iterable[str], outside: str | None = None, excludes: Excludes = lambda _: False
+) -> Iterator[Entry]:
+    """List each file once, in order, and nothing below the folder `outside`.
+
+    What `excludes` names is listed too, but does not stand in for another way to the same folder.
+    """
     return _in_order(
         entry
         for path in paths
-        for entry in _named_by(path, outside)
+        for entry in _named_by(path, outside, excludes)
         if outside is None or not entry.address.startswith(f"{outside}/")
     )
 
 
-def _named_by(path: str, outside: str | None) -> Iterator[Entry]:
+def _named_by(path: str, outside: str | None, excludes: Excludes) -> Iterator[Entry]:
     address, entry = files.absolute(path), None
-    for entry in _remote(address) if files.is_remote(address) else _local(address, outside):
+    for entry in (
+        _remote(address) if files.is_remote(address) else _local(address, outside, excludes)
+    ):
         yield entry
     if entry is None and not os.path.isdir(address):
         raise UsageError(
@@ -85,35 +96,42 @@ def _file(address: str) -> Entry:
         return Entry(address, problem=str(error))
 
 
-def _local(address: str, outside: str | None) -> Iterator[Entry]:
-    visited = set() if outside is None else {os.path.realpath(outside)}
+def _local(address: str, outside: str | None, excludes: Excludes) -> Iterator[Entry]:
     folders = []
     for match in [address] if os.path.exists(address) else glob.iglob(address, recursive=True):
         if os.path.isdir(match):
             folders.append(match.rstrip("/") or "/")
         else:
             yield _file(match)
-    for folder in sorted(folders):
-        yield from _walk(folder, visited)
+    yield from _walk(
+        deque(sorted(folders, key=lambda f: (os.path.islink(f), f))), outside, excludes
+    )
 
 
-def _walk(folder: str, visited: set[str]) -> Iterator[Entry]:
-    """Follow links to folders, since receipts may lie behind one, but enter no folder twice."""
-    if (real := os.path.realpath(folder)) in visited:
-        return
-    visited.add(real)
-    folders = []
-    try:
-        with files.translated("list", folder), os.scandir(folder) as children:
-            for child in children:
-                if os.path.isdir(child) if child.is_symlink() else child.is_dir():
-                    folders.append((child.is_symlink(), child.path))
-                else:
-                    yield _file(child.path)
-    except StorageError as error:
-        yield Entry(folder, problem=str(error))
-    for _, path in sorted(folders):
-        yield from _walk(path, visited)
+def _walk(folders: deque[str], outside: str | None, excludes: Excludes) -> Iterator[Entry]:
+    """Follow links to folders, since receipts may lie behind one, but audit no folder twice.
+
+    Links come last, so that a file goes by its own name, and no link can get it excluded.
+    """
+    visited = set() if outside is None else {(os.path.realpath(outside), False)}
+    while folders:
+        folder = folders.popleft()
+        real, excluded = os.path.realpath(folder), excludes(folder)
+        if not visited.isdisjoint({(real, False), (real, excluded)}):
+            continue
+        visited.add((real, excluded))
+        below, links = list[str](), list[str]()
+        try:
+            with files.translated("list", folder), os.scandir(folder) as children:
+                for child in children:
+                    if os.path.isdir(child) if child.is_symlink() else child.is_dir():
+                        (links if child.is_symlink() else below).append(child.path)
+                    else:
+                        yield _file(child.path)
+        except StorageError as error:
+            yield Entry(folder, problem=str(error))
+        folders.extendleft(sorted(below, reverse=True))
+        folders.extend(sorted(links))
 
 
 def _remote(address: str) -> Iterator[Entry]:

@@ -12,6 +12,7 @@ from blake3 import blake3
 from receipt_audit.core import limits
 from receipt_audit.errors import AuditError
 from receipt_audit.storage import files
+from receipt_audit.storage.seekable import Seekable
 
 CHUNK = 256 * 1024
 _READ_AHEAD = 16 * limits.MIB
@@ -54,7 +55,7 @@ class Stretch(NamedTuple):
             return source.stretch() == self
 
 
-class Source(io.RawIOBase):
+class Source(Seekable):
     """A stored file. Its errors are `StorageError`s, which no codec mistakes for damage."""
 
     def __init__(self, address: str, size: int, start: int = 0, *, whole: bool = False) -> None:
@@ -83,11 +84,6 @@ class Source(io.RawIOBase):
         self._position += len(data)
         return data
 
-    def readinto(self, buffer: Any) -> int:
-        data = self.read(len(buffer))
-        buffer[: len(data)] = data
-        return len(data)
-
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
         position = offset + (0, self._position, self.size)[whence]
         if position < 0:
@@ -96,15 +92,6 @@ class Source(io.RawIOBase):
             self._file.seek(min(position, self.size))
         self._position = position
         return position
-
-    def tell(self) -> int:
-        return self._position
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
 
     def close(self) -> None:
         if hasattr(self, "_file"):

@@ -75,7 +75,9 @@ def command(
 
     with _piped(file) as copy:
         if copy is None:
-            records = read_records([file], at, problems, passes_over, selection.is_log)
+            records = read_records(
+                [file], at, problems, passes_over, selection.is_log, selection.excludes
+            )
         else:
             log = selection.is_log(files.absolute(file))
             records = read_records([copy], at, problems, is_log=lambda _: log)
@@ -91,7 +93,9 @@ def command(
         raise UsageError(
             f"no {'receipts' if chatter else 'records'} found in {file}{''.join(reasons[:1])}"
         )
-    records = read_records(evidence, at, problems, passes_over, selection.is_log)
+    records = read_records(
+        evidence, at, problems, passes_over, selection.is_log, selection.excludes
+    )
     receipts, others = reports(facts, examine(records, trust.policy), trust)
     if not receipts:
         raise UsageError(

@@ -72,6 +72,8 @@ class PieceResult(msgspec.Struct, array_like=True, gc=False):
     #: The bytes that it read, if it is one of several, and whether the file grew meanwhile.
     stretch: Stretch | None = None
     grew: bool = False
+    #: The size up to which it was read, where that is not the size in the listing.
+    size: int | None = None
 
 
 class Archive(msgspec.Struct, gc=False, omit_defaults=True):
@@ -87,6 +89,8 @@ class Archive(msgspec.Struct, gc=False, omit_defaults=True):
     modified: int = 0
     #: Of a local file, as it is tonight.
     blake3: str | None = None
+    #: The `files.tail` of a large one as it was listed.
+    tail: bytes | None = None
     #: The id of each piece that is to be read, or its result where a killed run has read it.
     pieces: tuple[str | PieceResult, ...] = ()
 
@@ -105,6 +109,7 @@ class Assignment(msgspec.Struct, array_like=True, gc=False):
     version: str
     piece: Piece
     cost: int
+    tail: bytes | None = None
 
 
 class Mark(msgspec.Struct):

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from receipt_audit.storage.bucket import Bucket
     from receipt_audit.storage.object_files import Fetcher, ObjectFile
 
+_TAIL_BYTES = 1 << 16
 _fetcher: ContextVar["Fetcher | None"] = ContextVar("fetcher", default=None)
 
 
@@ -160,6 +161,14 @@ def local_version(address: str, status: os.stat_result) -> tuple[int, str]:
         raise StorageError(f"cannot read {address}: not a regular file")
     # Unlike the modification time, the change time cannot be set back.
     return status.st_size, f"{status.st_ino}/{status.st_mtime_ns}/{status.st_ctime_ns}"
+
+
+def tail(address: str, size: int) -> bytes | None:
+    """Hash the last of a local file's first `size` bytes. Appending keeps that, and shifting does not."""
+    with suppress(OSError), open(address, "rb", buffering=0) as file:
+        start = max(size - _TAIL_BYTES, 0)
+        return hashlib.sha256(os.pread(file.fileno(), size - start, start)).digest()
+    return None
 
 
 def exists(address: str) -> bool:

@@ -4,12 +4,12 @@ import io
 from collections import deque
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
 
 from receipt_audit.core.limits import MIB
 from receipt_audit.storage.bucket import Span
 from receipt_audit.storage.errors import ChangedError, translated
 from receipt_audit.storage.object_stores import locate
+from receipt_audit.storage.seekable import Seekable
 from receipt_audit.storage.transport import AT_ONCE
 
 #: Fetching this much takes about as long as waiting for a reply, so no request asks for less.
@@ -25,7 +25,7 @@ def _get(address: str, start: int, length: int) -> Span:
         return bucket.get(key, start, length)
 
 
-class ObjectFile(io.RawIOBase):
+class ObjectFile(Seekable):
     """One version of an object. It sends nothing before the first read."""
 
     def __init__(
@@ -55,11 +55,6 @@ class ObjectFile(io.RawIOBase):
                 self._fetch(max(size, _LEAST_BYTES))
         return b"".join(parts)
 
-    def readinto(self, buffer: Any) -> int:
-        data = self.read(len(buffer))
-        buffer[: len(data)] = data
-        return len(data)
-
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
         if whence == io.SEEK_END:
             offset += self.size()
@@ -71,15 +66,6 @@ class ObjectFile(io.RawIOBase):
         if self._size is None:
             return self._keep(_get(self._address, -_LEAST_BYTES, _LEAST_BYTES)).size
         return self._size
-
-    def tell(self) -> int:
-        return self._position
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
 
     def close(self) -> None:
         if self._pool is not None:

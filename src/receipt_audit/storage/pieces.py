@@ -141,6 +141,7 @@ def _pieces(
             archive.version,
             piece,
             share,
+            archive.tail,
         )
         for piece, share in shares
     ]

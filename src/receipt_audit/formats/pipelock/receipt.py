@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from receipt_audit.core import strict_json
-from receipt_audit.core.facts import Case, Fact
+from receipt_audit.core.facts import Case, Fact, Link
 from receipt_audit.core.format import Profile, broken
 from receipt_audit.core.joins import Answer, Context, Join, Party
 from receipt_audit.core.store import single_use
@@ -17,6 +17,7 @@ from receipt_audit.formats.pipelock.codes import NAME
 from receipt_audit.schemas.codes import Code
 from receipt_audit.trust.policy import Policy
 
+_SIGNER_EVERY = 256
 _LINE_TYPES = ("action_receipt", "evidence_receipt")
 #: One action leaves several receipts under its id, such as its intent and its outcome. So the
 #: store's own finding is dropped, and `STEPS` makes it where they also record the same step.
@@ -70,10 +71,16 @@ def _examine(document: Json, _: Policy, text: bytes = b"") -> Fact:
             fact = action_receipt.examine(receipt, text, () if receipt is document else ("detail",))
     except NoCanonicalFormError as error:
         return Fact(Case(NAME, (Code.CANONICAL_IMPOSSIBLE(str(error)),)), id_of(receipt))
-    if receipt is not document and fact.links and fact.links[0].restarts:
+    if receipt is not document and fact.links and _shows_signer(fact.links[0]):
         fact.values["recorder"] = label(document.get("session_id"))
         fact.values["signer"] = receipt["signer_key"]
     return fact
+
+
+def _shows_signer(link: Link) -> bool:
+    """Checkpoints learn their key from the first receipt under it, or from others once that expires."""
+    regular = link.end is not None or (link.sequence or 0) % _SIGNER_EVERY == 0
+    return link.kind == NAME and (link.restarts or regular)
 
 
 def _same_step(parties: list[Party], context: Context) -> Iterator[Answer]:

@@ -4,6 +4,8 @@ from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import replace
 from hashlib import sha256
+from itertools import groupby
+from operator import itemgetter
 
 from receipt_audit.core import instants, limits
 from receipt_audit.core.facts import Case, Fact, Link, Signature
@@ -133,13 +135,14 @@ def _beside_receipt(parties: list[Party], _: Context) -> Iterator[Answer]:
 def _under_rotated_key(parties: list[Party], _: Context) -> Iterator[Answer]:
     """After an endorsed rotation, checkpoints are signed by a key that no key file need have."""
     valid = (party for party in parties if party.kind == NAME and party.integrity == "valid")
-    rotations = sorted({(party.signed_at or 0, party.value or "") for party in valid})
+    shown = sorted({(party.signed_at or 0, party.value or "") for party in valid})
+    rotations = [next(run) for _key, run in groupby(shown, itemgetter(1))]
     for party in parties:
         if party.kind == KIND and party.issuer is None and party.signed_at is not None:
             value, message = (party.value or "").split(" ", 1)
             earlier = bisect_right(rotations, party.signed_at, key=lambda rotation: rotation[0])
-            # Several proxies may give their sessions one name.
-            keys = rotations[max(0, earlier - limits.EVIDENCE_PER_KEY) : earlier]
+            # Several proxies may give their sessions one name. What preceded the first may have expired.
+            keys = rotations[max(0, earlier - limits.EVIDENCE_PER_KEY) : earlier or 1]
             checks = (verifier(ED25519, bytes.fromhex(key)) for _time, key in reversed(keys))
             if any(check(bytes.fromhex(value), message.encode()) for check in checks):
                 yield Answer(party.ref, (_ENDORSED, *CONFIRMED))
