@@ -371,3 +371,24 @@ def test_a_proofs_members_cannot_be_split_anew_under_the_same_leaf(store):
     }
     store.trusting(synthesis_leaf=make.LEAF_TEMPLATE, witnesses=[make.anchor_witness(proof)])
     assert [store.verify(p).integrity for p in (proof, proof | moved)] == ["valid", "invalid"]
+
+
+@pytest.mark.parametrize("carried", [True, False])
+def test_roots_built_under_one_pin_decide_nothing_under_another(store, carried):
+    steps = leaves("a", "vwxyz")
+    steps["stepOutputHashes"][0] = "0X" + steps["stepOutputHashes"][0].upper()
+    acr = KEY.acr("a", leaves("a", "vwxyz"), "hex-promote")
+    store.put("a.jsonl", *([{"receipt": acr, "merkleLeaves": steps}] if carried else [acr, steps]))
+    store.trusting(acr_tree="hex-promote").run()
+    assert store.found("ROOT_MATCHES") == ["a", "a"]
+    assert store.trusting(acr_tree="rfc6962").backfill(accept_policy="test").reused == 1
+    assert (store.found("ROOT_MATCHES"), store.found("ROOT_MISMATCH")) == ([], ["a", "a"])
+
+
+def test_an_attestation_finds_its_key_whichever_verified_last(store):
+    keys = [make.Stratalize(f"key {number}") for number in range(7)]
+    trust = store.trusting(keys[0].keys(*keys[1:6])).trust
+    for number in (5, 5, 0, 3, 6, 4, 1, 2, 0):
+        (report,) = receipt_audit.verify(keys[number].attest({"n": number}), trust)
+        known = ("valid", keys[number].id) if number < 6 else ("unknown", None)
+        assert (report.integrity, report.key_id) == known

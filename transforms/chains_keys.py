@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from receipt_audit import columns
 from receipt_audit.columns import Ints
@@ -88,6 +89,10 @@ def offer(task: Task) -> None:
     waiting = columns.each(cases, lambda case: awaits_key(case, policy))[case_of]
     routes: defaultdict[tuple[Notes[_Claims], range], list[int]] = defaultdict(list)
     linked = with_links(facts["links"], case_of, cases)
+    # A packed link names only the members that it has, so most need no unpacking.
+    linked = linked[
+        (waiting | columns.flags(pc.match_substring(facts["links"], "handover")))[linked]
+    ]
     for row, packed in zip(
         linked.tolist(), columns.values(facts["links"].take(linked)), strict=True
     ):

@@ -174,18 +174,14 @@ def link(names: list[str], task: Task) -> None:
 def back(names: list[str], task: Task) -> None:
     """Count, for each record, its items in this bucket that no valid record carries."""
     for join in (join for join in _active(task, names) if task.has(_items(join))):
-        asked, carried = (
-            task.rows(_items(join)),
-            set(columns.values(task.rows(_carried(join))["item"])),
+        asked, carried = task.rows(_items(join)), columns.whole(task.rows(_carried(join))["item"])
+        lacking = asked.filter(pc.invert(pc.is_in(asked["item"], carried)))
+        refs, first, counts = np.unique(columns.ints(lacking["ref"]), True, return_counts=True)
+        counted = zip(refs.tolist(), counts.tolist(), strict=True)
+        parties = [Party(ref, UNBACKED, value=str(count)) for ref, count in counted]
+        send_parties(
+            task, parties_of(join.name), columns.values(lacking["key"].take(first)), parties
         )
-        counts, keys = defaultdict[int, int](int), dict[int, str]()
-        for batch in asked.to_batches(100_000):
-            refs = columns.values(batch["ref"])
-            for ref, count in match.unbacked(refs, columns.values(batch["item"]), carried).items():
-                counts[ref] += count
-            keys |= dict(zip(refs, columns.values(batch["key"]), strict=True))
-        parties = [Party(ref, UNBACKED, value=str(count)) for ref, count in counts.items()]
-        send_parties(task, parties_of(join.name), [keys[ref] for ref in counts], parties)
 
 
 def run_round(names: list[str], number: int, task: Task) -> None:

@@ -68,7 +68,7 @@ def _facts(finds: list[Found], policy: Policy) -> list[Fact]:
         if profile is None:
             fact = Fact(Case(None, (document,)))
         elif found.carrier is not None and profile.examine_carried is not None:
-            fact = profile.examine_carried(document, facts[found.carrier])
+            fact = profile.examine_carried(document, policy, facts[found.carrier])
         else:
             if profile.examine_written is None:
                 fact = profile.examine(document, policy)

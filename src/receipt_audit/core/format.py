@@ -59,7 +59,7 @@ class Profile:
     #: The member of a wrapper under which this evidence may travel with its receipt.
     member: str | None = None
     #: Examines evidence that travels with a receipt, given that receipt's fact.
-    examine_carried: Callable[[Json, Fact], Fact] | None = None
+    examine_carried: Callable[[Json, "Policy", Fact], Fact] | None = None
     #: Gives such evidence the members that let it stand alone, given its own fact.
     detach: Callable[[Json, Fact], Json] | None = None
 

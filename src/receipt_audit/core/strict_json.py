@@ -47,6 +47,7 @@ def parse(data: bytes, most_bytes: int = limits.RECORD_BYTES) -> tuple[Any, bool
     # This loop runs for every value of a store, so it is flat, and only looks.
     groups: list[Iterable[Any]] = [(value,)]
     odd = False  # Some number would be written differently by orjson and by ECMAScript.
+    depth, last_of_level = -1, groups[0]
     for group in groups:
         for node in group:
             if type(node) is str:
@@ -57,8 +58,10 @@ def parse(data: bytes, most_bytes: int = limits.RECORD_BYTES) -> tuple[Any, bool
                 groups.append(node)
             elif (type(node) is float or type(node) is int) and _is_odd(node):
                 odd = True
-    if len(groups) > limits.DEPTH:
-        _refuse_depth(value)
+        if group is last_of_level:
+            depth, last_of_level = depth + 1, groups[-1]
+    if depth > limits.DEPTH:
+        raise RefusedError(Code.RECORD_TOO_DEEP())
     if not odd:
         return value, False
     holder = [value]
@@ -102,17 +105,6 @@ def _unique_members(pairs: list[tuple[str, Any]]) -> Json:
     if len(members) < len(pairs):
         raise RefusedError(Code.RECORD_DUPLICATE_MEMBER())
     return members
-
-
-def _refuse_depth(value: Any) -> None:
-    level = [value]
-    for _ in range(limits.DEPTH):
-        members = chain.from_iterable(
-            node.values() if type(node) is dict else node for node in level
-        )
-        if not (level := [node for node in members if type(node) is dict or type(node) is list]):
-            return
-    raise RefusedError(Code.RECORD_TOO_DEEP())
 
 
 def _to_binary64(nodes: list[Any]) -> bool:

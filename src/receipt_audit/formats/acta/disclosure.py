@@ -74,7 +74,7 @@ def _recognises(document: Json) -> bool:
     return "disclosures" in document and document.get("type") == _PACKAGE
 
 
-def _examine(document: Json, _: Policy | None, carrier: Fact | None = None) -> Fact:
+def _examine(document: Json, _: Policy, carrier: Fact | None = None) -> Fact:
     listed = [document] if "salt" in document else document["disclosures"]
     try:
         fields = msgspec.convert(listed, Annotated[list[_Field], msgspec.Meta(min_length=1)])
@@ -111,7 +111,7 @@ DISCLOSURE = Profile(
     title="Disclosed fields",
     evidence=True,
     signed=False,
-    examine_carried=lambda document, receipt: _examine(document, None, receipt),
+    examine_carried=_examine,
     detach=lambda document, own: document | {_PARENT: next(iter(own.keys(_MEETS)), None)},
 )
 DISCLOSED = Join(

@@ -51,7 +51,7 @@ def _checkpoint(document: Json, _: Policy) -> Fact:
     )
 
 
-def _parameters(document: Json, carrier: Fact | None = None) -> Fact:
+def _parameters(document: Json, _: Policy, carrier: Fact | None = None) -> Fact:
     identifier = label(document.get("receipt_id")) or (carrier.id if carrier else None)
     if identifier is None or "body" not in document:
         return _malformed(PARAMETERS.name, "It needs a receipt_id and a body.", identifier)
@@ -78,7 +78,7 @@ CHECKPOINT: Profile = Profile(
 PARAMETERS: Profile = Profile(
     "parameters",
     lambda document: document.get("evidence") == "parameters",
-    lambda document, _: _parameters(document),
+    _parameters,
     evidence=True,
     signed=False,
     examine_carried=_parameters,

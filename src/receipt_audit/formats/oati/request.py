@@ -11,13 +11,14 @@ from receipt_audit.core.text import label
 from receipt_audit.crypto import canonical
 from receipt_audit.crypto.signatures import decode_base64
 from receipt_audit.schemas.codes import Code
+from receipt_audit.trust.policy import Policy
 
 REQUEST = "request"
 
 _WELL_FORMED = Case(REQUEST, ())
 
 
-def _examine(document: Json, carrier: Fact | None = None) -> Fact:
+def _examine(document: Json, _: Policy, carrier: Fact | None = None) -> Fact:
     event_id = label(document.get("transaction_id")) or (
         carrier.text("event_id") if carrier else None
     )
@@ -49,7 +50,7 @@ def _digest(data: bytes) -> str:
 PROFILE = Profile(
     REQUEST,
     lambda document: document.get("evidence") == REQUEST,
-    lambda document, _: _examine(document),
+    _examine,
     evidence=True,
     signed=False,
     examine_carried=_examine,

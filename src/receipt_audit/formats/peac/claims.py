@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import Annotated, Any, Literal
 
 import msgspec
+import orjson
 from msgspec import UNSET, Meta, UnsetType
 
 from receipt_audit.core import instants
@@ -51,7 +52,6 @@ _FORBIDDEN = re.compile(
     + "".join(chr(plane << 16 | low) for plane in range(17) for low in (0xFFFE, 0xFFFF))
     + "]"
 )
-_LARGE_NUMBER = re.compile(rb"[:,\[][\s-]*+(?:[0-9]{16}|[0-9.]++[eE])")
 _SAFE_NUMBER = 2**53 - 1
 #: PEAC's kernel constraints, and its budget for one extension group.
 _MOST_DEPTH, _MOST_NODES, _MOST_GROUP_BYTES = 32, 100_000, 65_536
@@ -114,19 +114,23 @@ class _OldClaims(msgspec.Struct):
     iat: _Seconds
 
 
-def is_plain(text: bytes) -> bool:
-    """Tell from its text that a payload can have no `flaw_in_json`, which takes longer to ask."""
+def _is_plain(value: Json) -> bool:
+    """Tell from its text that a value can have no flaw, which takes longer to ask."""
+    try:
+        text = orjson.dumps(value)
+    except orjson.JSONEncodeError:  # A surrogate, or an `AwkwardNumber`, as each unsafe one is.
+        return False
     return (
         len(text) < _LONGEST[dict] * len('"":0')
         and text.isascii()
-        and b"\\u" not in text
         and text.count(b"{") + text.count(b"[") < _MOST_DEPTH
-        and _LARGE_NUMBER.search(text) is None
     )
 
 
 def flaw_in_json(value: Json) -> Finding | None:
     """Hold a header or payload against I-JSON and the limits, one level at a time."""
+    if _is_plain(value):
+        return None
     level: list[Any] = [value]
     nodes = 0
     for _ in range(_MOST_DEPTH + 1):

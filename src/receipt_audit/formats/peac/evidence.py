@@ -33,7 +33,7 @@ def _is_preimage(document: Json) -> bool:
     return type(what := document.get("evidence")) is str and what in COMMITMENTS
 
 
-def _preimage(document: Json, carrier: Fact | None) -> Fact:
+def _preimage(document: Json, _: Policy, carrier: Fact | None = None) -> Fact:
     """A policy that names no record stands for all that have its digest, and can fail none."""
     what, text = document["evidence"], document.get("text")
     named = label(document.get("receipt_id")) or (carrier.id if carrier else None)
@@ -94,13 +94,13 @@ PROFILES = (
     Profile(
         PREIMAGE,
         _is_preimage,
-        lambda document, _: _preimage(document, None),
+        _preimage,
         examine_carried=_preimage,
         detach=lambda document, fact: document | {"receipt_id": fact.id},
         **_UNSIGNED,
     ),
     # The profile above finds these too.
-    Profile(POLICY, lambda _: False, lambda document, _: _preimage(document, None), **_ON_ITS_OWN),
+    Profile(POLICY, lambda _: False, _preimage, **_ON_ITS_OWN),
     Profile(
         POINTER,
         lambda document: _starts(document.get("receipt_ref"), "sha256:"),

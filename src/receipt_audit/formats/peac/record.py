@@ -89,8 +89,9 @@ def _examine(text: str, policy: Policy) -> Fact:
         values["own_id"] = record_id
     issued = payload.get("iat")
     dated = type(issued) is int and 0 <= issued <= claims.LAST_SECOND
+    critical = policy.critical_in(payload) if policy.critical_paths else ()
     return Fact(
-        Case(RECORD, tuple(findings), (signature,), issuer, critical=policy.critical_in(payload)),
+        Case(RECORD, tuple(findings), (signature,), issuer, critical=critical),
         record_id,
         digest,
         payload["iat"] * instants.SECOND if dated else None,
@@ -113,8 +114,7 @@ def _header(token: jws.Token) -> Iterator[Finding]:
 
 def _claims(token: jws.Token, size: int) -> Iterator[Finding]:
     declared, version = token.header.get("typ"), token.payload.get("peac_version")
-    parts = [token.header] if claims.is_plain(token.written) else [token.header, token.payload]
-    flaws = [f for f in map(claims.flaw_in_json, parts) if f is not None]
+    flaws = [f for f in map(claims.flaw_in_json, (token.header, token.payload)) if f is not None]
     if flaws:
         yield from flaws
     elif declared == _FROZEN:

@@ -1,7 +1,8 @@
 """JSON as Pipelock's Go code writes it: members in the order of their struct, and HTML escaped."""
 
 import re
-from typing import Any
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -14,13 +15,22 @@ _MEMBERS = msgspec.json.Decoder(dict[str, msgspec.Raw])
 _STRING_OR_SPACE = re.compile(rb'("(?:[^"\\]++|\\.)*+")|\s+')
 
 
+class _Plan(NamedTuple):
+    """What is to be done with an object of certain members. A log has few such sets."""
+
+    #: Their order, unless they are in it.
+    names: tuple[str, ...] | None
+    optional: list[str]
+    nested: list[str]
+
+
 class Struct:
     """A Go struct's member names, in order. One that ends in `?` is left out when it is empty."""
 
     def __init__(self, names: str, **nested: "Struct") -> None:
         self._always = {name.rstrip("?"): name[-1] != "?" for name in names.split()}
-        self._rank = {name: rank for rank, name in enumerate(self._always)}
         self._nested = nested
+        self._plan = lru_cache(maxsize=64)(self._planned)
 
     def arranged(self, value: Any, unknown: list[str]) -> Any:
         """Return the value as Go would write it. Names that the struct lacks go to `unknown`.
@@ -31,21 +41,29 @@ class Struct:
             return [self.arranged(item, unknown) for item in value]
         if type(value) is not dict:
             return value
-        always = self._always
-        try:
-            names = sorted(value, key=self._rank.__getitem__)
-        except KeyError:
-            unknown += (name for name in value if name not in always)
+        if (plan := self._plan(tuple(value))) is None:
+            unknown += (name for name in value if name not in self._always)
             return value
-        # A pointer to an empty struct is not empty.
-        ordered = {
-            name: item
-            for name in names
-            if (item := value[name]) or always[name] or (item == {} and name in self._nested)
-        }
-        for name in self._nested.keys() & ordered.keys():
-            ordered[name] = self._nested[name].arranged(ordered[name], unknown)
+        names, optional, nested = plan
+        ordered = value.copy() if names is None else {name: value[name] for name in names}
+        for name in optional:
+            # A pointer to an empty struct is not empty.
+            if not (item := ordered[name]) and not (item == {} and name in self._nested):
+                del ordered[name]
+        for name in nested:
+            if name in ordered:
+                ordered[name] = self._nested[name].arranged(ordered[name], unknown)
         return ordered
+
+    def _planned(self, names: tuple[str, ...]) -> _Plan | None:
+        if not self._always.keys() >= set(names):
+            return None
+        ordered = tuple(name for name in self._always if name in names)
+        return _Plan(
+            None if ordered == names else ordered,
+            [name for name in ordered if not self._always[name]],
+            [name for name in ordered if name in self._nested],
+        )
 
 
 class Map(Struct):

@@ -15,7 +15,7 @@ from receipt_audit.formats.stratalize.settings import NAME, Settings, field_path
 
 FORMAT = Format(
     NAME,
-    facts_version=1,
+    facts_version=2,
     profiles=(
         receipts.GSR,
         receipts.ACR,

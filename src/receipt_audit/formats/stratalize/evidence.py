@@ -1,9 +1,14 @@
 """Facts about evidence: ACR leaves, retained outputs and server replies."""
 
+from binascii import unhexlify
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from hashlib import sha256
-from typing import Any
+from typing import Annotated, Any
+
+import msgspec
+import orjson
 
 from receipt_audit.core import instants, strict_json
 from receipt_audit.core.facts import Case, Fact, Signature
@@ -14,7 +19,7 @@ from receipt_audit.crypto import canonical
 from receipt_audit.crypto.signatures import ED25519, ML_DSA, SIGNATURE_BYTES, decode_base64
 from receipt_audit.formats.stratalize import trees
 from receipt_audit.formats.stratalize.receipts import REPEATED, SETTLEMENT_TOTAL, output_hash
-from receipt_audit.formats.stratalize.settings import NAME
+from receipt_audit.formats.stratalize.settings import NAME, Settings
 from receipt_audit.schemas.codes import Code
 from receipt_audit.trust.policy import Policy
 
@@ -32,15 +37,7 @@ def _is_reply(document: Json) -> bool:
     return "synthesis_id" in document and any(name in document for name in _REPLY_MEMBERS)
 
 
-def _examine_alone(kind: str, document: Json, policy: Policy) -> Fact:
-    return _examine(kind, document, None, settled=SETTLEMENT_TOTAL in policy.extraction[NAME])
-
-
-def _examine_carried(kind: str, document: Json, carrier: Fact) -> Fact:
-    return _examine(kind, document, carrier, settled="settled_run" in carrier.values)
-
-
-def _examine(kind: str, document: Json, carrier: Fact | None, *, settled: bool) -> Fact:
+def _examine(kind: str, document: Json, policy: Policy, carrier: Fact | None = None) -> Fact:
     """Reduce evidence to what its rules compare. `carrier` is the receipt that it travels with."""
     fact = Fact(_WELL_FORMED[kind], None if kind == REPLY else label(document.get("receipt_id")))
     event_id = label(document.get("synthesis_id")) if fact.id is None and kind != LEAVES else None
@@ -55,7 +52,8 @@ def _examine(kind: str, document: Json, carrier: Fact | None, *, settled: bool) 
         fact.signed_sha256 = sha256(canonical.as_received(body)).hexdigest()
         if kind == LEAVES:
             fact.values["steps"] = body["steps"]
-            if settled:
+            fact.values["roots"] = _built_ahead(trees.Trees(body), policy, carrier)
+            if SETTLEMENT_TOTAL in policy.extraction[NAME]:
                 outputs = sorted(set(body["steps"] or ()))
                 fact.values |= {"settles": outputs, "step": fact.id, "settled_run": fact.id}
         elif body.get("signed"):
@@ -74,31 +72,53 @@ def _examine(kind: str, document: Json, carrier: Fact | None, *, settled: bool) 
     return fact
 
 
+def _built_ahead(offered: trees.Trees, policy: Policy, carrier: Fact | None) -> str | None:
+    """Build the roots that the join is likely to ask for. No result depends on which those are."""
+    signed = orjson.loads(carrier.body or b"{}") if carrier and carrier.case.kind == "acr" else {}
+    for pin in dict.fromkeys(own.acr_tree for own in policy.settings_of(Settings).values()):
+        if pin or signed:
+            offered.matched(signed, pin)
+    return offered.built
+
+
 def _leaves(document: Json) -> Json:
     steps, scopes = document.get("stepOutputHashes"), document.get("scopeSteps")
     if steps is None and scopes is None:
         raise _MalformedError("It has neither stepOutputHashes nor scopeSteps.")
-    if steps is not None:
-        steps = list(map(hash_hex, steps)) if type(steps) is list else [None]
-        if None in steps:
-            raise _MalformedError("stepOutputHashes must be a list of SHA-256 hashes in hex.")
+    if steps is not None and (type(steps) is not list or None in (steps := _in_hex(steps))):
+        raise _MalformedError("stepOutputHashes must be a list of SHA-256 hashes in hex.")
     return {"steps": steps, "scopes": None if scopes is None else _scope_leaves(scopes)}
 
 
-def _scope_leaves(scopes: Any) -> list[str]:
-    leaves: dict[int, str] = {}
-    for step in scopes if type(scopes) is list else [{}]:
-        index = dig(step, ("step_index",))
-        if type(index) is not int or index < 0 or index in leaves:
-            raise _MalformedError(
-                "scopeSteps must be a list of steps, each with its own step_index."
-            )
-        decision = step.get("scope_decision_hash")
-        leaf = trees.no_decision_leaf(index) if decision is None else hash_hex(decision)
-        if leaf is None:
-            raise _MalformedError("A scope_decision_hash must be a SHA-256 hash in hex, or null.")
-        leaves[index] = leaf
-    return [leaves[index] for index in sorted(leaves)]
+class _Scope(msgspec.Struct, gc=False):
+    step_index: Annotated[int, msgspec.Meta(ge=0)]
+    scope_decision_hash: Any = None
+
+
+def _scope_leaves(scopes: Any) -> list[str | None]:
+    try:
+        steps = msgspec.convert(scopes, list[_Scope])
+        decisions = {step.step_index: step.scope_decision_hash for step in steps}
+    except (msgspec.ValidationError, UnicodeError):
+        decisions = None
+    if decisions is None or len(decisions) < len(scopes):
+        raise _MalformedError("scopeSteps must be a list of steps, each with its own step_index.")
+    leaves = [
+        trees.no_decision_leaf(index) if (decision := decisions[index]) is None else decision
+        for index in sorted(decisions)
+    ]
+    if None in (leaves := _in_hex(leaves)):
+        raise _MalformedError("A scope_decision_hash must be a SHA-256 hash in hex, or null.")
+    return leaves
+
+
+def _in_hex(values: list[Any]) -> list[Any]:
+    """Apply `hash_hex` to each. Most lists have nothing for it to change, which one pass shows."""
+    with suppress(TypeError, ValueError):
+        text = "".join(values)
+        if set(map(len, values)) == {64} and unhexlify(text).hex() == text:
+            return values
+    return list(map(hash_hex, values))
 
 
 def _output(document: Json) -> Json:
@@ -196,10 +216,10 @@ def _profile(kind: str, recognises: Callable[[Json], bool], **more: Any) -> Prof
     return Profile(
         kind,
         recognises,
-        partial(_examine_alone, kind),
+        partial(_examine, kind),
         evidence=True,
         signed=False,
-        examine_carried=partial(_examine_carried, kind),
+        examine_carried=partial(_examine, kind),
         detach=partial(_detach, kind),
         **more,
     )

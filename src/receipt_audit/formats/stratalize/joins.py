@@ -5,6 +5,7 @@ from functools import cache, partial
 from typing import Any
 
 import orjson
+from msgspec.structs import replace
 
 from receipt_audit.core import limits
 from receipt_audit.core.joins import (
@@ -206,7 +207,7 @@ def _output(receipt: Party, piece: Party, body: Json, issuer: Settings) -> Findi
 def steps_are_signed(receipt: Party, piece: Party, context: Context) -> bool:
     """Tell whether a piece lists the very steps that an ACR commits to."""
     issuer = context.policy.settings_of(Settings).get(receipt.issuer or "", _UNKNOWN_ISSUER)
-    body = orjson.loads(piece.body or b"{}")
+    body, piece = orjson.loads(piece.body or b"{}"), replace(piece, value=None)
     return body.get("steps") is not None and any(
         finding.check == checks.STEP_ROOT.name and finding.result == "pass"
         for finding in _roots({}, receipt, piece, body, issuer)
@@ -217,20 +218,20 @@ def _roots(
     unbacked: dict[int, int], receipt: Party, piece: Party, body: Json, issuer: Settings
 ) -> Findings:
     signed = orjson.loads(receipt.body or b"{}")
-    trees = {tree: body[tree] for tree in _TREES if body[tree] is not None}
-    pinned = issuer.acr_tree
+    offered = merkle.Trees(body, piece.value)
+    trees, pinned = offered.leaves, issuer.acr_tree
     if len({len(leaves) for leaves in trees.values()}) > 1:
         # A,B,C and A,B,C,C share a `duplicate` root, so the other tree must vouch for the number.
         detail = f"{len(trees['steps']):,} steps come with {len(trees['scopes']):,} scope steps."
         belied = any(bool(trees[tree]) == (signed[tree] == merkle.EMPTY_ROOT) for tree in trees)
         code = StratalizeCode.ROOT_MISMATCH if pinned or belied else Code.EVIDENCE_UNUSABLE
         return tuple(code(detail, check=check) for check in _TREES.values())
-    matched = _constructions(trees, signed, pinned)
+    matched = offered.matched(signed, pinned)
     findings = []
     for tree, leaves in trees.items():
         check, name = _TREES[tree], matched.get(tree)
         if name is None:
-            findings.append(_root_unmatched(check, leaves, signed[tree], pinned))
+            findings.append(_root_unmatched(offered, tree, signed[tree], pinned))
         elif len(leaves) == 1 and ("steps" not in matched or piece.ref in unbacked):
             findings.append(StratalizeCode.LONE_LEAF_UNBACKED(check=check))
         elif "duplicate" in name and all(map(_may_be_padded, trees.values())):
@@ -243,23 +244,6 @@ def _roots(
         detail = f"{count:,} of {len(trees['steps']):,} steps have no valid GSR."
         findings.append(StratalizeCode.STEP_WITHOUT_GSR(detail))
     return tuple(findings)
-
-
-def _constructions(trees: dict[str, list[str]], signed: Json, pinned: str | None) -> dict[str, str]:
-    """Name a construction for each tree that matches: one that fits both, if there is one."""
-    matched: dict[str, str] = {}
-    for name in (pinned,) if pinned else merkle.CONSTRUCTIONS:
-        fitting = [
-            tree
-            for tree, leaves in trees.items()
-            # The empty root is published, and no lone leaf may stand in for it.
-            if bool(leaves) != (signed[tree] == merkle.EMPTY_ROOT)
-            and merkle.acr_root(leaves, name) == signed[tree]
-        ]
-        if len(fitting) == len(trees):
-            return dict.fromkeys(trees, name)
-        matched = dict.fromkeys(fitting, name) | matched
-    return matched
 
 
 def _may_be_padded(leaves: list[str]) -> bool:
@@ -279,8 +263,9 @@ def _root_matches(check: Check, count: int, name: str, pinned: str | None) -> Fi
 
 
 def _root_unmatched(
-    check: Check, leaves: list[str], signed: str | None, pinned: str | None
+    offered: merkle.Trees, tree: str, signed: str | None, pinned: str | None
 ) -> Finding:
+    check, leaves = _TREES[tree], offered.leaves[tree]
     if signed is None:
         return unusable(check, "The receipt has no such root in hex.")
     if not leaves or signed == merkle.EMPTY_ROOT:
@@ -290,7 +275,9 @@ def _root_unmatched(
         return StratalizeCode.CONSTRUCTION_UNMATCHED(
             f"No construction gives the signed root from {len(leaves):,} leaves.", check=check
         )
-    detail = f"{len(leaves):,} leaves give {merkle.acr_root(leaves, pinned)}, and the receipt signs {signed}."
+    detail = (
+        f"{len(leaves):,} leaves give {offered.root(tree, pinned)}, and the receipt signs {signed}."
+    )
     return StratalizeCode.ROOT_MISMATCH(detail, rule=_rule("acr_tree", pinned, pinned), check=check)
 
 
@@ -300,6 +287,7 @@ ACR_ROOTS = Join(
     ("acr",),
     (LEAVES,),
     (acr_leaves,),
+    value="roots",
     bodies=("acr", LEAVES),
     backing=Backing("steps", "gsr", "output_hash"),
 )
