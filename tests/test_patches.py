@@ -21,7 +21,8 @@ from apache_beam.options.pipeline_options import (
 )
 from apache_beam.portability.api import beam_fn_api_pb2
 from apache_beam.runners.worker import bundle_processor, data_plane, statesampler
-from apache_beam.transforms import core
+from apache_beam.testing.util import assert_that, equal_to
+from apache_beam.transforms import core, userstate
 from apache_beam.transforms.environments import DockerEnvironment
 
 from receipt_audit.pipelines.runners import patches
@@ -74,6 +75,15 @@ def test_unsampled_stages_start_no_timing_thread(on_a_pool):
     assert statesampler.get_current_tracker() is sampler
     sampler.stop_if_still_running()
     assert statesampler.get_current_tracker() is None
+
+
+def test_a_step_runs_without_a_search_of_its_methods(monkeypatch):
+    with beam.Pipeline("FnApiRunner") as pipeline:
+        sums = pipeline | beam.Create([1, 5]) | beam.ParDo(patches.Step(range, 6, 3))
+        assert_that(sums, equal_to([1, 4, 5]))
+    assert sums.element_type == beam.typehints.Any
+    monkeypatch.delattr(core, "get_signature")
+    assert not userstate.is_stateful_dofn(patches.Step(range))
 
 
 def test_arguments_read_once_gives_beams_answer_without_reading_again(monkeypatch):

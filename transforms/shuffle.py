@@ -1,6 +1,6 @@
 """The one way in which stages meet: tagged batches, grouped by key.
 
-The graph is a single line of FlatMap and GroupByKey, as the DaskRunner gets tagged outputs,
+The graph is a single line of ParDo and GroupByKey, as the DaskRunner gets tagged outputs,
 Partition and second leaves wrong without a word. So a stage takes the batches of its own channels,
 and passes the others on unopened.
 """
@@ -18,6 +18,7 @@ import pyarrow as pa
 from receipt_audit import columns
 from receipt_audit.columns import Ints
 from receipt_audit.pipelines.job import Job, Layout, PackedJob, Tally
+from receipt_audit.pipelines.runners.patches import Step
 from receipt_audit.pipelines.runners.spill import Handle
 
 T = TypeVar("T")
@@ -165,9 +166,9 @@ class Shuffle(Stage):
     def expand(self, parcels: Any) -> Any:
         return (
             parcels
-            | "Key" >> beam.FlatMap(_keyed, self._channels)
+            | "Key" >> beam.ParDo(Step(_keyed, self._channels))
             | "Group" >> beam.GroupByKey()
-            | "Work" >> beam.FlatMap(_grouped, self.job.packed, self._name, self._work)
+            | "Work" >> beam.ParDo(Step(_grouped, self.job.packed, self._name, self._work))
         )
 
 
@@ -196,10 +197,7 @@ class Each(Stage):
 
     def expand(self, parcels: Any) -> Any:
         arguments = (self.job.packed, self._name, self._work, self._channel, self._last)
-        return parcels | "Work" >> beam.FlatMap(_each, *arguments)
-
-
-# Beam would derive coders from exact hints, so these have none.
+        return parcels | "Work" >> beam.ParDo(Step(_each, *arguments))
 
 
 def _keyed(parcel: Any, channels: frozenset[str]) -> Iterator[Any]:

@@ -7,7 +7,7 @@ new Beam says which one it broke.
 import json
 import threading
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache, lru_cache
 from pathlib import Path
@@ -15,6 +15,7 @@ from types import MethodType
 from typing import Any
 
 import grpc
+from apache_beam import typehints
 from apache_beam.options.pipeline_options import DirectOptions, PipelineOptions
 from apache_beam.portability import common_urns
 from apache_beam.portability.api import beam_fn_api_pb2, beam_runner_api_pb2
@@ -53,8 +54,29 @@ class _Unsampled(statesampler.StateSampler):  # type: ignore[misc]
         statesampler.set_current_tracker(None)
 
 
+class Step(core.DoFn):  # type: ignore[misc]
+    """As `FlatMap`'s function, with no type hints. Beam's looks into one are most of a small run."""
+
+    def __init__(self, function: Callable[..., Iterable[Any]], *arguments: Any) -> None:
+        super().__init__()
+        self._function, self._arguments = function, arguments
+
+    def process(self, element: Any) -> Any:
+        return self._function(element, *self._arguments)
+
+    def default_type_hints(self) -> None:
+        """With none, Beam derives no coder, and sends plain values in its general one."""
+
+    def infer_output_type(self, _: Any) -> Any:
+        return typehints.Any
+
+    def __dir__(self) -> list[str]:
+        """Beam would search all 30 methods for state and timers, eight times for each step."""
+        return []
+
+
 def _arguments_read_once(function: Any) -> Any:
-    """Beam reads the signature of each of a DoFn's 30 methods, ten times for each step."""
+    """Beam reads the signature of a DoFn's methods forty times for each step."""
     if isinstance(function, MethodType):
         return tuple(map(list, _method_arguments(function.__func__)))
     return _arguments(function)
