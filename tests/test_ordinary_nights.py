@@ -2,6 +2,7 @@
 
 from datetime import UTC, datetime, timedelta
 from hashlib import sha256
+from pathlib import Path
 from zipfile import ZipFile
 
 import chained_issuers
@@ -14,7 +15,7 @@ from receipt_audit.transforms import gather
 
 import issuer as make
 from issuer import edited, write_policy
-from support import CALCULATOR, KEY, Store, cli
+from support import CALCULATOR, GATEWAY, KEY, Store, cli
 
 NOW = datetime.now(UTC)
 OLD, YOUNG = NOW - timedelta(days=60), NOW - timedelta(days=2)
@@ -97,6 +98,41 @@ def test_a_restored_recorder_log_is_quiet_again(mixed):
     assert mixed.night(log=lines) == []
     assert "CHAIN_GAP" in mixed.night(log=lines[:1] + lines[2:])
     assert mixed.night(log=lines) == []
+
+
+def test_a_planted_line_leaves_no_alarm_behind(mixed):
+    lines = chained_issuers.whole_log().lines
+    planted = chained_issuers.rehash(lines[1] | {"seq": 40, "prev_hash": "0" * 64})
+    assert mixed.night(log=lines) == []
+    assert mixed.night(more=[planted]) == ["CHAIN_GAP"]
+    assert mixed.night(more=None) == []
+
+
+def test_each_loss_of_like_evidence_is_news(mixed):
+    agent = Agent()
+    receipts = [agent.act({"parameters_hash": digest({})}) for _ in range(2)]
+    evidence = [{"evidence": "parameters", "receipt_id": r["id"], "body": {}} for r in receipts]
+    for lost in range(3):
+        assert mixed.night(a=receipts, e=evidence[lost:]) == ["EVIDENCE_GONE"] * lost
+        assert mixed.last.exceptions["new"] == min(lost, 1)
+
+
+def test_a_passing_forgery_does_not_excuse_orphaned_evidence(store):
+    store.trusting(top=MONTH).put("a.jsonl", KEY.gsr("a"), GATEWAY.sources("r")[0])
+    forgery = store.put("b.jsonl", edited(GATEWAY.receipt("r"), "/outcome", "failed"))
+    store.run()
+    forgery.unlink()
+    store.run()
+    assert [code for _, code in store.exceptions()] == ["EVIDENCE_ORPHANED"]
+
+
+def test_a_rebuilt_history_keeps_the_dates_of_an_adopted_key(mixed):
+    agent = Agent()
+    mixed.night(a=[agent.rotate(Key("next")), agent.act()])
+    seen = mixed.column("first_seen_at")
+    for part in Path(mixed.last.run_dir, "history").iterdir():
+        part.unlink()
+    assert (mixed.night(), mixed.column("first_seen_at")) == (["RUN_DAMAGED"], seen)
 
 
 def test_a_disclosure_that_names_no_receipt_is_owed(mixed):

@@ -87,8 +87,12 @@ def write_exceptions(task: Task) -> None:
     raised, reported = _unexcused(task), task.rows(REPORTED)
     if (silent := _silent_feeds(task)).num_rows:
         raised = pa.concat_tables([raised, silent]).unify_dictionaries()
+    subjects, kinds, ids = (
+        columns.joined(raised[n], reported[n]) for n in ("subject", "code", "receipt_id")
+    )
+    by_id = columns.where(kinds, lambda code: code is not None and alerts.is_told_by_id(code))
     groups = columns.combined(
-        *(columns.codes(columns.joined(raised[n], reported[n])) for n in ("subject", "code"))
+        columns.codes(subjects), columns.codes(kinds), np.where(by_id, columns.codes(ids), 0)
     )
     now, before, size = groups[: raised.num_rows], groups[raised.num_rows :], columns.count(groups)
     _close(task, reported.filter(~columns.any_in(now, now >= 0, size)[before]))

@@ -249,10 +249,8 @@ def compare_shard(task: Task) -> None:
             yield history.compare(versions, [sighting], night), versions, [-1] * len(versions)
 
     dates = (columns.codes(concluded[name]) for name in ("first_seen_at", "absent_at"))
-    names_anchor = columns.present(facts["anchor_tx"])
-    groups = columns.combined(
-        *(n[rows] for n in (kind_of, seen_of, standing_of, names_anchor, *dates))
-    )
+    named = (columns.present(sighted[name]) for name in ("anchor_tx", "rests_at"))
+    groups = columns.combined(*(n[rows] for n in (kind_of, seen_of, standing_of, *named, *dates)))
     answers = [outcomes for outcomes, *_ in compared(rows[columns.firsts(groups)])]
     # Where the fact turns out to replace its version, the answer speaks of that very receipt.
     shared = columns.each(answers, lambda outcomes: len(outcomes) == 1)[groups]

@@ -120,6 +120,11 @@ def silence(issuer: str, hours: int | None, newest: int | None, looked: int) -> 
     return PolicyCode.FEED_SILENT(detail, rule="receipts_every_hours")
 
 
+def is_told_by_id(code: str) -> bool:
+    """Many receipts may have evidence of one content. The loss of each piece is news of its own."""
+    return meaning(code).check in (codes.HISTORY, codes.SCOPE, codes.EVIDENCE)
+
+
 def was_alerted(new: bool, waived: bool, delivered: bool) -> bool:
     """Take a row of the run before, and whether that run's alert was delivered.
 

@@ -16,7 +16,7 @@ from receipt_audit.core import instants
 from receipt_audit.core.clock import Clock
 from receipt_audit.core.joins import RANK
 from receipt_audit.core.memory import NOT_KNOWN, Content, Seen, Sighting, Standing, State, Version
-from receipt_audit.schemas.codes import CHAIN, Code, meaning
+from receipt_audit.schemas.codes import CHAIN, EVIDENCE, Code, meaning
 from receipt_audit.schemas.findings import CLAIMS, Finding
 from receipt_audit.trust.policy import Policy
 
@@ -263,10 +263,12 @@ def _present(
         lacks=tuple(sorted(lacks)) if owed else (),
     )
     # The rules of chains ask the history themselves, and know more of what may have expired.
+    # Evidence that has met no valid receipt may have met a forgery, whose removal is no loss.
+    unexcused = (CHAIN.name, EVIDENCE.name if content.rests_at is None else None)
     excused = [
         code
         for code, check in seen.absences
-        if check != CHAIN.name and _is_missed_elsewhere(check, was, night)
+        if check not in unexcused and _is_missed_elsewhere(check, was, night)
     ]
     raised = list(map(_still_open, carried))
     return Outcome(Version(content, standing), raised=raised, excused=excused)

@@ -153,6 +153,10 @@ def _keys_to_try(kind: str | None, signature: Signature, policy: Policy) -> list
     return _keys_for(kind, signature, policy)
 
 
+def adopted_id(algorithm: str, fingerprint: str) -> str:
+    return f"{algorithm.lower()}-{fingerprint[:16]}"
+
+
 def _adopted(root: Key, signature: Signature, adoption: Adoption, policy: Policy) -> Key:
     """An adopted key outlives the retirement of those that vouched for it, and not their theft."""
     own, algorithm = signature.verified_by or "", signature.algorithm or ""
@@ -164,7 +168,7 @@ def _adopted(root: Key, signature: Signature, adoption: Adoption, policy: Policy
     )
     return msgspec.structs.replace(
         root,
-        id=f"{algorithm.lower()}-{own[:16]}",
+        id=adopted_id(algorithm, own),
         algorithm=algorithm,
         material=b"",
         fingerprint=own,

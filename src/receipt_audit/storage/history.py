@@ -1,6 +1,7 @@
 """The `history` table as rows of `core.memory`, and how it is migrated and rebuilt."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import msgspec
@@ -13,13 +14,16 @@ from receipt_audit.columns import LABEL, Ints
 from receipt_audit.core import instants
 from receipt_audit.core.format import Formats
 from receipt_audit.core.history import dated
+from receipt_audit.core.judge import adopted_id
 from receipt_audit.core.memory import NOT_KNOWN, Content, Standing, State, Version, stays_open
+from receipt_audit.errors import LedgerError
 from receipt_audit.schemas import codes
 from receipt_audit.schemas.codes import Code, meaning
 from receipt_audit.schemas.findings import CLAIMS, Finding, Findings
 from receipt_audit.schemas.tables import EVIDENCE, EXCEPTIONS, FLAG, HISTORY, RECEIPTS
-from receipt_audit.storage import files, parts, runs
+from receipt_audit.storage import files, handovers, parts, runs
 from receipt_audit.storage.runs import Run
+from receipt_audit.trust.keys import fingerprint
 
 STORED = parts.with_labels(
     HISTORY,
@@ -164,6 +168,11 @@ def rebuilt_from_rows(run: Run, name: str, formats: Formats) -> Iterator[pa.Tabl
     """Yield the versions that a run's `receipts` or `evidence` table shows to have been present."""
     time = instants.from_datetime(run.manifest.time)
     keys = {(key.issuer, key.key_id): key.sha256 for key in run.manifest.keys}
+    with suppress(LedgerError):
+        incoming = filter(None, (entry.link.handover for entry in handovers.of(run)))
+        adopted = [(h.algorithm, fingerprint(h.material)) for h in incoming]
+        issuers = {issuer for issuer, _ in keys}
+        keys = {(i, adopted_id(*key)): key[1] for i in issuers for key in adopted} | keys
     for address, digest in run.parts(name).items():
         table = parts.read_earlier(address, digest, RECEIPTS if name == "receipts" else EVIDENCE)
         for batch in table.to_batches(20_000):

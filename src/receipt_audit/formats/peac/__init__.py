@@ -8,7 +8,7 @@ from receipt_audit.trust.hosts import HostedIssuer
 
 FORMAT = Format(
     RECORD,
-    facts_version=1,
+    facts_version=2,
     profiles=(*record.PROFILES, *evidence.PROFILES),
     key_documents=ISSUER_FILE,
     general_keys=True,

@@ -3,6 +3,7 @@
 from hashlib import sha256
 from typing import Any
 
+from receipt_audit.core import instants
 from receipt_audit.core.facts import Case, Fact
 from receipt_audit.core.format import Profile
 from receipt_audit.core.strict_json import Json
@@ -73,7 +74,10 @@ def _manifest(manifest: Json, _: Policy) -> Fact:
     intact = manifest.get("content_hash") == f"sha256:{digest}"
     case = Case(MANIFEST, () if intact else (Code.DIGEST_MISMATCH(field="/content_hash"),))
     name, listed = f"sha256:{digest}", sorted(set(filter(None, hashes)))
-    return Fact(case, name, digest, values={"own_id": name, "listed": listed})
+    created = instants.parse(
+        manifest.get("created_at")
+    )  # Retention ages its signature by this too.
+    return Fact(case, name, digest, created, values={"own_id": name, "listed": listed})
 
 
 def _is_key_set(document: Json) -> bool:

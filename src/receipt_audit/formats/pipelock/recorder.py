@@ -126,10 +126,15 @@ def _checkpoint(fact: Fact, line: Json, detail: Json) -> None:
 
 
 def _beside_receipt(parties: list[Party], _: Context) -> Iterator[Answer]:
-    """A line that holds a valid receipt is owed from then on, so rehashing the log will show."""
-    if any(party.kind == NAME and party.integrity == "valid" for party in parties):
-        lines = (party for party in parties if party.kind != NAME and party.integrity == "valid")
-        yield from (Answer(line.ref, CONFIRMED) for line in lines)
+    """A line that holds a valid receipt is owed from then on, so rehashing the log will show.
+
+    Anyone can wrap a copy of a receipt in one more line, which must not become owed too.
+    """
+    valid = [party for party in parties if party.integrity == "valid"]
+    if receipts := {party.digest for party in valid if party.kind == NAME}:
+        lines = [party for party in valid if party.kind != NAME]
+        said = CONFIRMED if len({line.digest for line in lines}) <= len(receipts) else ()
+        yield from (Answer(line.ref, said) for line in lines)
 
 
 def _under_rotated_key(parties: list[Party], _: Context) -> Iterator[Answer]:
