@@ -17,7 +17,7 @@ def _address(_context: click.Context, _parameter: click.Parameter, value: str | 
 def trust(
     *,
     required: bool = True,
-    text: str = "A trust policy, or an issuer's key document. May be repeated.",
+    text: str = "A trust policy, or an issuer's key file. May be repeated.",
 ) -> Callable[[Any], Any]:
     return click.option(
         "--trust", "trust_files", metavar="FILE", multiple=True, required=required, help=text
@@ -45,7 +45,7 @@ workers = click.option(
 receipt_at = click.option(
     "--receipt-at",
     metavar="POINTER",
-    help="The JSON pointer to the member or column that holds the receipt in a database export.",
+    help="The member or column in which every record should have a receipt, such as /body.",
 )
 exclude = click.option(
     "--exclude",
@@ -77,7 +77,7 @@ fail_on = click.option(
     type=click.Choice(get_args(FailOn)),
     default="unknown",
     show_default=True,
-    help="What gives exit 3 or 4: failures and unknowns, failures only, only what no such run has alerted on yet, or nothing.",
+    help="Which exceptions give exit 3 or 4: all (unknown), only failures (fail), only those not yet alerted on (new), or none (never).",
 )
 
 
@@ -109,11 +109,11 @@ _OF_A_JOB = (
     click.option(
         "--sign-from",
         metavar="DIGEST",
-        help="The head digest of a chain that this key has not signed so far, to take it up.",
+        help="To start signing an existing --out, or to change the key: the head digest that `check` prints.",
     ),
     _file(
         "--state",
-        "Note the head there, and refuse an --out that lacks it. [default: beside the job file]",
+        "Where to note the newest run, so that an --out that was lost or rolled back is refused. [default: beside the job file]",
     ),
     workers,
 )

@@ -152,6 +152,7 @@ def _warn_of_archives(run: Run, summary: Summary) -> None:
     rows.sort(key=lambda row: (row["status"] == "skipped", row["detail"] != OUT_OF_SCOPE))
     for row in rows[:_MOST_SHOWN]:
         archive, status, detail = row.values()
+        status = "unfinished" if status in ("read", "reused") else status
         warn(f"{status}: {archive}: {detail.removeprefix(f'cannot read {archive}: ')}")
     if len(rows) > _MOST_SHOWN:
         warn(f"and {len(rows) - _MOST_SHOWN:,} more: see the archives table")
