@@ -96,7 +96,7 @@ def test_the_right_evidence_mends_a_mismatch_and_nothing_else_does(mixed):
 def test_a_restored_recorder_log_is_quiet_again(mixed):
     lines = chained_issuers.whole_log().lines
     assert mixed.night(log=lines) == []
-    assert "CHAIN_GAP" in mixed.night(log=lines[:1] + lines[2:])
+    assert "CHAIN_GAP" in mixed.night(log=[*lines[:1], {}, *lines[2:]])
     assert mixed.night(log=lines) == []
 
 

@@ -103,6 +103,7 @@ def kinds_of(policy: Policy) -> frozenset[str]:
 def footing_of(case: Case, judgement: Judgement, policy: Policy) -> Footing:
     state = signature_state(case, policy)
     verified, integrity = state == "verified", judgement.integrity
+    profile = policy.formats.profiles.get(case.kind)
     return Footing(
         RANK[integrity] if verified else FORGED if integrity == "invalid" else UNVERIFIED,
         policy.formats.is_evidence(case.kind),
@@ -110,7 +111,7 @@ def footing_of(case: Case, judgement: Judgement, policy: Policy) -> Footing:
         case.declared_issuer,
         case.signatures[0].verified_by if verified else None,
         case.signatures[0].key_id if case.signatures else None,
-        not policy.formats.profiles[case.kind].own_id,
+        profile is not None and not profile.own_id,
         integrity != "invalid",
     )
 
