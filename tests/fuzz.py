@@ -32,7 +32,7 @@ from receipt_audit.core import strict_json
 from receipt_audit.crypto import canonical
 
 #: No case is larger than a few hundred kilobytes, so one that needs more shows a fault.
-MOST_SECONDS, MOST_NEW_KIB = 5, 300_000
+MOST_SECONDS, MOST_NEW_KIB = 3, 300_000
 AWKWARD = '{"10":1e-6,"9":[1.0,1e21,-0,9007199254740993],"😀":"\\u007f","\ufb33":1.5e-7}'.encode()
 
 

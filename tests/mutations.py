@@ -7,7 +7,7 @@ import re
 from tokens import b64, unb64
 
 WORDS = [
-    "", " ", "0", "-1", "1e999", "\0", "\n", "\ud800", "é😀\u2028", "ſİ٣", "x" * 70_000, "../x", "*",
+    "", " ", "0", "-1", "1e999", "\0", "\n", "\ud800", "é😀\u2028", "ſİ٣", "x" * 70_000, "1." * 30_000, "../x", "*",
     "sha256:", "sha256:" + "0" * 64, "0" * 64, "0x" + "f" * 40, "ed25519:", "u", "z", "genesis",
     "0001-01-01T00:00:00+23:59", "9999-12-31T23:59:60-23:59", "2026-02-30T00:00:00Z", "2026-01-01",
     "https://[", "https://a.example:x/", "did:web:", "did:key:z", "eip155:", "none", "e30.e30.",
@@ -54,6 +54,10 @@ def of_bytes(chance, data):
         at = chance.choice((near, len(data) - near, *[chance.randint(0, len(data))] * 2))
         other, size = chance.randint(0, len(data)), int(chance.expovariate(0.03)) + 1
         new = chance.choice((*chance.choices(BYTES, k=2), chance.randbytes(1), data[other:][:size]))
+        if chance.random() < 0.01:  # Shows what takes more than linear time.
+            new = (unit := chance.choice((new, data[at:][:size], new + b" "))) * (
+                150_000 // max(len(unit), 1)
+            )
         gone = chance.choice((0, size, *[len(new)] * 4, len(data) * (chance.random() < 0.3)))
         data = data[:at] + (new if chance.random() < 0.9 else b"") + data[at + gone :]
     return data

@@ -97,6 +97,9 @@ def test_a_private_key_is_refused_and_not_quoted(tmp_path):
         (ED.jwks(use="enc"), "no Ed25519"),
         (ED.jwks(alg="ES256"), "no Ed25519"),
         (f"{ED.raw.hex()}\n<html>", "line 2"),
+        (f"// from the seller\n{json.dumps(ED.jwks())}", "other text stands before its JSON"),
+        ("version =\u00a01", "column 10.: U.00A0 no-break space"),
+        ("version = 1\rplugins = []\r", "CR alone"),
         ({"keys": [ED.jwk(), OTHER.jwk(kid=ED.kid)]}, "two different keys"),
     ],
 )

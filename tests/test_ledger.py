@@ -118,6 +118,16 @@ def test_only_a_row_that_adds_up_passes_for_a_total(path):
     assert [(t["stated"], t["added"], t["ties"]) for t in told["own_totals"]] == [(70, 5, False)]
 
 
+def test_a_workbooks_error_is_refused_as_it_is_in_csv(path):
+    with xlsxwriter.Workbook(path) as book:
+        sheet = book.add_worksheet()
+        sheet.write_row(0, 0, ("ref", "amount", "date"))
+        sheet.write_row(1, 0, ("a", 1))
+        sheet.write_formula(1, 2, "=NA()", None, "#N/A")
+    with pytest.raises(UsageError, match="row 2: '#N/A' is not a date"):
+        read(path)
+
+
 def test_a_long_cell_is_a_row_like_any_other(path):
     rows, told = read(path, f"ref,amount\n{'x' * 130_000}\nsee note 2\n")
     assert (rows, told["notes"]) == ([("x" * 130_000, None, None)], 1)

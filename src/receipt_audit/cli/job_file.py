@@ -1,7 +1,6 @@
 """The job file: defaults for the options of every command, given to click as its `default_map`."""
 
 import os
-import tomllib
 from collections.abc import Iterator
 from datetime import date
 from difflib import get_close_matches
@@ -79,10 +78,10 @@ def _configure(context: click.Context, arguments: list[str]) -> list[str]:
 
 def _sections(address: str, context: click.Context) -> tuple[Settings, Settings]:
     """Return the settings at the top of the file, and those in this command's own table."""
-    from receipt_audit.trust.policy_file import blaming, decode
+    from receipt_audit.trust.policy_file import blaming, decode, parse_toml
 
     with files.given(address), blaming(address):
-        document = tomllib.loads(decode(files.read(address)))
+        document = parse_toml(decode(files.read(address)))
     if "issuers" in document:
         raise UsageError(f"{address} is a trust policy; a job file names it with `trust`")
     root = context.find_root()

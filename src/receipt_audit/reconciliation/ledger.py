@@ -21,6 +21,7 @@ _CELLS = layout(
     line=COUNT, reference=TEXT, amount=TEXT, asset=TEXT, date=TEXT, typed=FLAG, role=TEXT
 )
 _BATCH_ROWS, _MOST_TOTALS = 65_536, 10_000
+_NUMBERS = (float, int, Decimal)
 _TOTAL = re.compile(
     r"(?i)([\w ]+ )?(sub-? ?)?(totals?|totale|totaal|sum|somme|suma|(zwischen|gesamt|end)?summe|gesamt)(\b ?:?| [\w ()]+:?)"
 )
@@ -121,7 +122,9 @@ def _batches(sheet: Sheet, columns: list[str | None]) -> Iterator[pa.Table]:
             amount = None if role == "note" else amount
             date = None if role in ("note", "label") else date
         asset = None if at_asset is None else _text(cells[at_asset])
-        rows.append((line, reference, amount, asset, date, type(cells[at_amount]) is not str, role))
+        rows.append(
+            (line, reference, amount, asset, date, type(cells[at_amount]) in _NUMBERS, role)
+        )
         if len(rows) == _BATCH_ROWS:
             yield pa.table(list(zip(*rows, strict=True)), _CELLS)
             rows = []
@@ -139,6 +142,7 @@ def _text(cell: Any) -> str | None:
     if type(cell) is float:
         # A spreadsheet keeps 15 digits. Any more are what binary arithmetic left behind.
         return None if cell != cell else f"{cell:.0f}" if cell.is_integer() else f"{cell:.15g}"
+    cell = getattr(cell, "value", cell)  # A workbook's error, such as #N/A, is no empty cell.
     return None if cell is None else cell.hex() if type(cell) is bytes else str(cell)
 
 

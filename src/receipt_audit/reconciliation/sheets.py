@@ -123,7 +123,8 @@ def _workbook(file: BinaryIO, columns: Sequence[str], name: str | None) -> Sheet
                 name: table
                 for name, sheet in sheets
                 if sheet.start is not None
-                and (table := _below_header(enumerate(sheet.iter_rows(), 1), columns, passed))
+                and (rows := enumerate(sheet.iter_rows(preserve_errors=True), 1))
+                and (table := _below_header(rows, columns, passed))
             }
     except CalamineError as error:
         raise ValueError(f"it cannot be read as a workbook: {error}") from None

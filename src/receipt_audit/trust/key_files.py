@@ -28,6 +28,7 @@ _PRIVATE_TEXT = re.compile(
     r"PRIVATE KEY-----|^[\w-]*(private|secret)[\w-]*\s*([:=]|$)", re.I | re.M
 )
 _PRIVATE_NAME = re.compile(r"priv($|ate|_?key)|secret|seed|mnemonic|ciphertext", re.I)
+_JSON_LINE = re.compile(r"^[ \t]*\{", re.M)
 _WALLET_SECRET = re.compile("0x[0-9a-f]{64}", re.I)
 _BOUNDS = {"valid_from": 0, "nbf": 0, "valid_until": 1, "exp": 1, "expires": 1}
 _OTHER_PURPOSES = ("authentication", "keyAgreement", "capabilityInvocation", "capabilityDelegation")
@@ -198,6 +199,8 @@ def _from_text(text: str) -> Iterator[Key]:
     for number, word in _words(text):
         if found := _from_word(word):
             yield from found
+        elif _JSON_LINE.search(text):
+            raise ValueError("other text stands before its JSON; leave only the JSON")
         else:
             raise ValueError(
                 f"line {number} is no public key in hex, base64 or multibase, and no Ethereum "

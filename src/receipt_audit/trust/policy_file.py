@@ -3,6 +3,7 @@
 import json
 import re
 import tomllib
+import unicodedata
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import UTC, date, datetime, time
@@ -51,11 +52,27 @@ def is_policy(text: str) -> bool:
     return not text.lstrip().startswith(("{", "-----BEGIN")) and _TOML_LINE.search(text) is not None
 
 
+def parse_toml(text: str) -> Json:
+    """Name the character at fault where nobody could see it, as after copying from a web page."""
+    try:
+        return tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        at = re.search(r"at line (\d+), column (\d+)", str(error))
+        lines = text.replace("\r\n", "\n").split("\n")
+        found = lines[int(at[1]) - 1][int(at[2]) - 1 :][:1] if at else ""
+        if found == "\r":
+            raise ValueError("its lines end in CR alone; save it with LF or CRLF") from None
+        if not found.isascii():
+            name = unicodedata.name(found, "").lower()
+            raise ValueError(f"{error}: U+{ord(found):04X} {name}; type it again") from None
+        raise
+
+
 def parse_policy_file(text: str) -> PolicyFile:
     """Read one policy file, and give each issuer the file-wide settings."""
     try:
-        document = tomllib.loads(text)
-    except tomllib.TOMLDecodeError as error:
+        document = parse_toml(text)
+    except ValueError as error:
         raise ValueError(f"neither a key file nor a policy in TOML: {error}") from None
     file = msgspec.convert(msgspec.to_builtins(_with_instants(document)), PolicyFile)
     if any(not waiver.selectors for waiver in file.waivers):
