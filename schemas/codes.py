@@ -168,6 +168,7 @@ class Code(Codes):
     CHAIN_CLOSED = Meaning(CHAIN, "pass", "It closes its chain, so no later receipt can be missing.")
     CHAIN_HANDED_OVER = Meaning(CHAIN, "pass", "Note: it hands the rest of its chain over to another key.")
     CHAIN_FOLLOWS_UNSIGNED = Meaning(CHAIN, "pass", "Note: no signature vouches for the line before it, so only this link would show that line's loss.", absence=True)
+    CHAIN_CHECKPOINT_UNMET = Meaning(CHAIN, "pass", "Note: the store has no verified record with the hash that this checkpoint saw.", absence=True)
     CHAIN_OPEN = Meaning(CHAIN, "unknown", "It is the last of a chain that nothing closes, so the loss of later records would not show.", "Nothing to do while the chain is in use. Keep the issuer's checkpoints, if it makes any.", quiet=True, routine=True)
     CHAIN_EXPIRED = Meaning(CHAIN, "unknown", "The record before it is gone, and may have left under retention_days.", "Nothing to do.", quiet=True, routine=True, absence=True)
     CHAIN_NOT_SUPPLIED = Meaning(CHAIN, "unknown", "It was taken out of its chain, so nothing shows whether that is whole.", "Verify it together with the rest of its chain.", quiet=True, routine=True)

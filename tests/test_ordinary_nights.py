@@ -176,8 +176,10 @@ def test_a_period_that_is_stated_later_covers_all_that_the_purge_left(mixed, iss
 
 
 def test_retention_does_not_excuse_what_was_never_there(mixed, issuing_at):
-    _, young = old_and_young(issuing_at)
-    absent = {"CHAIN_GAP", "CHAIN_START_MISSING", "EVIDENCE_ORPHANED", "PARENT_NOT_FOUND"}
+    (_, young), lost = old_and_young(issuing_at), Agent("lost", at=YOUNG)
+    lost.act(), young.append(lost.checkpoint())
+    absent = {"CHAIN_GAP", "CHAIN_START_MISSING", "CHAIN_TRUNCATED"}
+    absent |= {"EVIDENCE_ORPHANED", "PARENT_NOT_FOUND"}
     assert set(mixed.trusting(**MONTH).night(young=young)) == absent
     assert set(mixed.night(copy=young)) == set(mixed.night()) == absent
 

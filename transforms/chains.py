@@ -71,13 +71,12 @@ def visit(task: Task) -> None:
     case_of, cases = cases_of(facts["case"], judged["adopted"])
     judgement_of, judgements = columns.decoded(judged["judgement"], Judgement)
     standing_of, standings = columns.labels(judged["standing"])
-    earlier = columns.ints(judged["first_seen_at"]) < task.layout.clock.now
-    group_of, groups = columns.combined(case_of, judgement_of, standing_of, earlier), []
+    group_of, groups = columns.combined(case_of, judgement_of, standing_of), []
     for row in columns.firsts(group_of).tolist():
         case, text = cases[case_of[row]], standings[standing_of[row]]
         standing = None if text is None else msgspec.json.decode(text, type=Standing)
         footing = chains.footing_of(case, judgements[judgement_of[row]], policy)
-        groups.append((footing, chains.was_held(standing, seen_earlier=bool(earlier[row]))))
+        groups.append((footing, chains.was_held(standing)))
     kinds, refs = chains.kinds_of(policy), refs_of(task.key, facts.num_rows)
     for own in _batches(with_links(facts["links"], case_of, cases)):
         visits = []

@@ -30,6 +30,7 @@ REMEMBERED = Rows("remembered", pa.schema([*stored.VERSIONS, *_PLACE, *layout(re
 #: The versions of the ids that are not simply as they were: lost, changed, or stored twice.
 ENTANGLED = Rows("entangled versions", REMEMBERED.schema)
 #: What a bucket tells a fact's shard. An unentangled fact is new, or has one version just like it.
+#: An entangled one has the `standing` of an owed version with its signed content, if there is one.
 PAIRING = pa.schema(
     [
         *layout(first_seen_at=TIME, absent_at=TIME, entangled=FLAG, standing=LABEL, rested_at=TIME),
@@ -145,7 +146,11 @@ def pair(task: Task, new: pa.Table) -> dict[str, Any]:
                 for at in history.first_seen(digest, key, record, known[name], clock)
             ]
 
-    paired = columns.pick(old.select(["standing", "rests_at", "place", "outdated"]), version)
+    paired = columns.pick(old.select(["rests_at", "place", "outdated"]), version)
+    owed = columns.each(standings, lambda s: s.owed)[standing_of] & ~columns.flags(old["rebuilt"])
+    owed &= columns.any_in(new_name, entangled, size)[old_name]
+    own = version.copy()
+    own[entangled] = _same_content(old, owed, new, entangled, names)
     moved = ~columns.same(columns.pick(old["archive"], version), new["archive"])
     return {
         "shared": np.bincount(ids[split:], minlength=1)[ids[split:]] > 1,
@@ -153,11 +158,20 @@ def pair(task: Task, new: pa.Table) -> dict[str, Any]:
         "first_seen_at": columns.times(dates[groups, 0]),
         "absent_at": columns.times(dates[groups, 1]),
         "entangled": entangled,
-        "standing": paired["standing"],
+        "standing": columns.pick(old["standing"], own),
         "rested_at": paired["rests_at"],
         "place": paired["place"],
         "outdated": columns.flags(paired["outdated"]) | moved,
     }
+
+
+def _same_content(old: pa.Table, among: Mask, new: pa.Table, asked: Mask, names: Ints) -> Ints:
+    """For each fact that is asked about, find one of those versions with its name and digest, or -1."""
+    digests = columns.joined(old["signed_sha256"].filter(among), new["signed_sha256"].filter(asked))
+    groups = columns.combined(names[np.concatenate([among, asked])], columns.codes(digests))
+    rows = np.flatnonzero(among)
+    first = columns.firsts(groups[: len(rows)], columns.count(groups))
+    return columns.at(rows, first[groups[len(rows) :]], -1)
 
 
 def _alike(old: pa.Table, new: pa.Table, version: Ints) -> Mask:

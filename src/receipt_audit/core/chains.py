@@ -31,6 +31,7 @@ _NO_MEMBER = (
     ),
 )
 _AFTER_UNSIGNED = Code.CHAIN_FOLLOWS_UNSIGNED()
+_UNMET = Code.CHAIN_CHECKPOINT_UNMET()
 _FOREIGN = Code.CHAIN_LINK_UNVERIFIED("It links to a record of another issuer of the policy.")
 
 
@@ -45,6 +46,8 @@ class Footing(msgspec.Struct, frozen=True, array_like=True, gc=False):
     signer: str | None
     #: The id by which it names its key, whether or not that verifies it.
     key_id: str | None
+    #: It has a signature, whether or not that verifies.
+    signed: bool
     #: Its id is that of a receipt, so it is one, or holds one or speaks of one.
     of_receipt: bool
     #: Its own checks pass, which is all that can be asked of an unsigned member.
@@ -111,16 +114,15 @@ def footing_of(case: Case, judgement: Judgement, policy: Policy) -> Footing:
         case.declared_issuer,
         case.signatures[0].verified_by if verified else None,
         case.signatures[0].key_id if case.signatures else None,
+        bool(case.signatures),
         profile is not None and not profile.own_id,
         integrity != "invalid",
     )
 
 
-def was_held(standing: Standing | None, *, seen_earlier: bool) -> bool:
-    """Tell `Member.held` from history. Copies have no one standing, so their date serves."""
-    if standing is None:
-        return seen_earlier
-    return standing.owed and codes.CHAIN.name not in standing.lacks
+def was_held(standing: Standing | None) -> bool:
+    """Tell `Member.held` from history."""
+    return standing is not None and standing.owed and codes.CHAIN.name not in standing.lacks
 
 
 def member_of(
@@ -190,10 +192,10 @@ def _place(placed: Placed, named: list[tuple[Member, str]], kind: ChainKind) -> 
         return (*(() if placed.adrift else (_linked(None),)), *_handover(member))
     if not (named := [entry for entry in named if not _spoilt(entry[0], member)]):
         placed.adrift = True
-        return _handover(member)
+        return (*[_UNMET] * link.checkpoint, *_handover(member))
     before, dialect = named[0] if len(named) == 1 else max(named, key=lambda n: _fit(member, *n))
     if link.checkpoint:
-        return _handover(member)
+        return (*[_UNMET] * (before.footing.signer is None), *_handover(member))
     if before.rank == UNVERIFIED:
         return (Code.CHAIN_LINK_UNVERIFIED(), *_handover(member))
     if not _same_issuer(member, before):
@@ -204,7 +206,7 @@ def _place(placed: Placed, named: list[tuple[Member, str]], kind: ChainKind) -> 
         or before.rank != member.rank
         or before.footing.signer != member.footing.signer
     )
-    owed = before.footing.signer or member.rank or (before.id and before.footing.of_receipt)
+    owed = before.footing.signed or member.rank or (before.id and before.footing.of_receipt)
     notes = (_linked(dialect),) if owed else (_linked(dialect), _AFTER_UNSIGNED)
     return (*notes, *_follows(before, member, dialect, kind), *_handover(member))
 

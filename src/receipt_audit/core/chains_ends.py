@@ -255,12 +255,13 @@ class _Chain:
     def _ending(self) -> str:
         """Hold the head against the checkpoints whose members are absent."""
         head = None if self.head is None else self.head.last
-        reached = None if head is None else head.member.link.sequence
+        last = None if head is None else head.member
+        reached = None if last is None else last.link.sequence
         beyond, differs = [], False
         for checkpoint in self.checkpoints:
             sequence = checkpoint.member.link.sequence
             if reached is None or sequence is None or sequence > reached:
-                beyond += [] if self._is_old(checkpoint.member) else [checkpoint]
+                beyond += [] if self._may_have_expired(checkpoint.member, last) else [checkpoint]
             elif not differs and self._has(sequence):
                 self._fault(checkpoint, Code.CHAIN_CHECKPOINT_DIFFERS())
                 differs = True

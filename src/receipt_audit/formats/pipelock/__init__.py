@@ -8,7 +8,7 @@ from receipt_audit.formats.pipelock.keys import KEY_FILES
 
 FORMAT = Format(
     NAME,
-    facts_version=2,
+    facts_version=3,
     profiles=(receipt.RECEIPT, *recorder.PROFILES, rotation.ENDORSEMENT),
     key_documents=KEY_FILES,
     general_keys=True,

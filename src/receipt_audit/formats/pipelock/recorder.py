@@ -122,6 +122,7 @@ def _checkpoint(fact: Fact, line: Json, detail: Json) -> None:
         fact.case = Case(KIND, _INTACT, (Signature(None, ED25519, sealed=True),))
         fact.seals = ((value, line["prev_hash"].encode()),)
         fact.values["recorder"] = label(line["session_id"])
+        fact.values["valid_until"] = fact.signed_at  # It meets later receipts only for their key.
         fact.values["signer"] = label(f"{value.hex()} {line['prev_hash']}")
 
 
