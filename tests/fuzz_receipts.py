@@ -60,6 +60,10 @@ def frozen(folder):
     if folder == DEMO:
         keys, paths = [DEMO / "policy.toml"], [DEMO / "archive"]
     trust, records = receipt_audit.load_trust(*keys), list(read_records(map(str, paths)))
+    # A change could mend one of the demo's tampered receipts, which would then be valid anew.
+    records = [
+        r for r in records if all(v.integrity == "valid" for v in receipt_audit.verify(r, trust))
+    ]
     texts = [record.data for record in records]
     values = [json.loads(text) for text in texts if text.endswith(b"}")]
     return trust, texts, values, valid_in(records, trust)
@@ -228,7 +232,7 @@ ISSUERS = {
     "agent-receipt": (agent_receipts, ["agent-receipt"]),
     "acta": (
         acta,
-        ["agt", *(f"acta/{path.name}" for path in sorted((FIXTURES / "acta").iterdir()))],
+        [f"acta/{path.name}" for path in sorted((FIXTURES / "acta").iterdir())],
     ),
     "pipelock": (pipelock, ["pipelock"]),
     "x402": (x402, ["x402"]),

@@ -112,6 +112,9 @@ def _lines(text: io.TextIOWrapper, delimiter: str) -> Rows:
 def _workbook(file: BinaryIO, columns: Sequence[str], name: str | None) -> Sheet:
     from python_calamine import CalamineError, CalamineWorkbook
 
+    def rows_of(sheet: Any) -> Rows:
+        return enumerate(sheet.iter_rows(preserve_errors=True), 1)
+
     passed: list[list[str]] = []
     try:
         with CalamineWorkbook.from_filelike(file) as book:
@@ -123,8 +126,7 @@ def _workbook(file: BinaryIO, columns: Sequence[str], name: str | None) -> Sheet
                 name: table
                 for name, sheet in sheets
                 if sheet.start is not None
-                and (rows := enumerate(sheet.iter_rows(preserve_errors=True), 1))
-                and (table := _below_header(rows, columns, passed))
+                and (table := _below_header(rows_of(sheet), columns, passed))
             }
     except CalamineError as error:
         raise ValueError(f"it cannot be read as a workbook: {error}") from None
