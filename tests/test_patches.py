@@ -44,9 +44,13 @@ def on_a_pool(tmp_path_factory):
 
     def look(group):
         driver = psutil.Process().parent().parent()
-        hosts = {c.laddr.ip for c in driver.net_connections() if c.status == "LISTEN"}
+        families = {
+            c.family.name
+            for c in driver.net_connections("all")
+            if c.laddr and c.status != "ESTABLISHED"
+        }
         sampler = type(statesampler.get_current_tracker()).__name__
-        (folder / str(int.from_bytes(group[0]))).write_text(f"{os.getpid()} {sampler} {hosts}")
+        (folder / str(int.from_bytes(group[0]))).write_text(f"{os.getpid()} {sampler} {families}")
 
     with closing(WorkerPool(2)) as pool:
         execute(lambda pipeline: groups(pipeline) | beam.Map(look), pool, [])
@@ -62,8 +66,8 @@ def test_partition_in_key_order_deals_neighbouring_keys_to_different_workers(on_
     assert workers == workers[:2] * 3
 
 
-def test_loopback_servers_listen_nowhere_else(on_a_pool):
-    assert {hosts.replace("::ffff:", "") for _, _, hosts in on_a_pool} == {"{'127.0.0.1'}"}
+def test_private_servers_listen_on_no_port(on_a_pool):
+    assert {families for _, _, families in on_a_pool} == {"{'AF_UNIX'}"}
 
 
 def test_unsampled_stages_start_no_timing_thread(on_a_pool):

@@ -86,7 +86,7 @@ def _on_pool(pool: WorkerPool, run: Callable[[], None]) -> None:
             outcome.set_result(None)
 
     patches.quieten_lost_streams()
-    with patches.loopback_servers():
+    with patches.private_servers(pool):
         threading.Thread(target=work, daemon=True).start()
         while not wait([outcome], timeout=0.1).done:
             pool.check()

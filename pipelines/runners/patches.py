@@ -30,7 +30,7 @@ from apache_beam.transforms import core
 from apache_beam.transforms.environments import Environment
 from google.protobuf.json_format import MessageToJson  # type: ignore[import-untyped]
 
-from receipt_audit.pipelines.runners.worker_pool import LOOPBACK, WorkerPool
+from receipt_audit.pipelines.runners.worker_pool import WorkerPool
 
 # The embedded runner's stages
 
@@ -173,11 +173,11 @@ class _PoolEnvironment(Environment):  # type: ignore[misc]
 @worker_handlers.WorkerHandler.register_environment(_POOL_URN, bytes)
 class _PoolHandler(worker_handlers.GrpcWorkerHandler):  # type: ignore[misc]
     def __init__(self, name: bytes, *beam_parts: Any) -> None:
-        super().__init__(*beam_parts)
         self._pool = _POOLS[name]
+        super().__init__(*beam_parts)
 
-    def host_from_worker(self) -> str:
-        return LOOPBACK
+    def port_from_worker(self, port: int) -> str:
+        return self._pool.address(port)
 
     def start_worker(self) -> None:
         self._pool.enlist(self.control_address, self.worker_id)
@@ -196,8 +196,11 @@ def quieten_lost_streams() -> None:
 
 
 @contextmanager
-def loopback_servers() -> Iterator[None]:
-    """Beam binds its unauthenticated ports on every interface, and has no setting for that."""
+def private_servers(pool: WorkerPool) -> Iterator[None]:
+    """Beam binds its unauthenticated ports on every interface, and has no setting for that.
+
+    Whoever reaches them can pose as a worker or fetch the driver's files, so loopback will not do.
+    """
     servers = []
 
     class Grpc:
@@ -206,8 +209,8 @@ def loopback_servers() -> Iterator[None]:
 
         def server(self, *arguments: Any, **settings: Any) -> Any:
             server = grpc.server(*arguments, **settings)
-            bind = server.add_insecure_port
-            server.add_insecure_port = lambda _: bind(f"{LOOPBACK}:0")
+            bind, port = server.add_insecure_port, len(servers)
+            server.add_insecure_port = lambda _: bind(pool.address(port)) and port
             servers.append(server)
             return server
 

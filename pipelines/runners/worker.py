@@ -4,6 +4,7 @@ import argparse
 import gc
 import logging
 import os
+import shutil
 import signal
 import sys
 import threading
@@ -12,7 +13,7 @@ from contextlib import suppress
 from receipt_audit.pipelines.runners.worker_pool import forgo_unused_imports
 
 
-def for_pool(size: int) -> None:
+def for_pool(size: int, sockets: str) -> None:
     """Load Beam once, and fork each worker from this process.
 
     It leads a process group, and ends the whole group when its driver's pipe closes.
@@ -22,7 +23,7 @@ def for_pool(size: int) -> None:
         # No thread and no gRPC channel exists yet, so forking is safe.
         if (orders := sys.stdin.readline().split()) and os.fork() == 0:
             _work(*orders)
-    threading.Thread(target=_end_with_driver).start()
+    threading.Thread(target=_end_with_driver, args=[sockets]).start()
     with suppress(ChildProcessError):
         while (status := os.waitstatus_to_exitcode(os.wait()[1])) == 0:
             pass
@@ -80,10 +81,11 @@ def _work(control_address: str, worker_id: str) -> None:
     os._exit(0)
 
 
-def _end_with_driver() -> None:
+def _end_with_driver(sockets: str) -> None:
     sys.stdin.read()
+    shutil.rmtree(sockets, ignore_errors=True)
     os.killpg(0, signal.SIGKILL)
 
 
 if __name__ == "__main__":
-    for_pool(int(sys.argv[1]))
+    for_pool(int(sys.argv[1]), sys.argv[2])

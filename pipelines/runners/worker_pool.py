@@ -1,17 +1,21 @@
 """The worker processes of the embedded runner. They load while the driver plans."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
 import tempfile
 from contextlib import suppress
 from typing import IO, cast
+from urllib.parse import quote
 
 from receipt_audit.errors import AuditError
 from receipt_audit.pipelines.runners.spill import Spill
 
 LOOPBACK = "127.0.0.1"
+#: The whole path of a Unix socket may have 103 bytes on macOS, and 107 on Linux.
+_LONGEST_FOLDER = 75
 
 #: Optional for Beam and Arrow, which load them wherever they are installed: a third of start-up.
 _UNUSED = ("pandas", "pymongo", "bson")
@@ -49,9 +53,19 @@ class WorkerPool:
         self.size = size
         # Beam prints each task's traceback there, though it also hands the error to the driver.
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115
+        # Only our own user may enter it.
+        roomy = len(os.fsencode(tempfile.gettempdir())) < _LONGEST_FOLDER
+        self._sockets = tempfile.mkdtemp(prefix="receipt-audit-", dir=None if roomy else "/tmp")
         # In a session of their own, the workers leave Ctrl-C to the driver.
         self._leader = subprocess.Popen(
-            [sys.executable, "-P", "-m", "receipt_audit.pipelines.runners.worker", str(size)],
+            [
+                sys.executable,
+                "-P",
+                "-m",
+                "receipt_audit.pipelines.runners.worker",
+                str(size),
+                self._sockets,
+            ],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=self._errors,
@@ -61,6 +75,10 @@ class WorkerPool:
             pass_fds=() if spill.descriptor is None else (spill.descriptor,),
         )
         self._orders = cast(IO[str], self._leader.stdin)
+
+    def address(self, number: int) -> str:
+        """Return the gRPC address of one of the driver's servers."""
+        return f"unix:{quote(os.fsencode(self._sockets))}/{number}"
 
     def enlist(self, address: str, worker_id: str) -> None:
         with suppress(BrokenPipeError):  # `check` reports a worker that is dead.
@@ -79,5 +97,6 @@ class WorkerPool:
             os.killpg(self._leader.pid, signal.SIGKILL)
         self._leader.wait()
         self._errors.close()
+        shutil.rmtree(self._sockets, ignore_errors=True)
         with suppress(BrokenPipeError):
             self._orders.close()
