@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint bench
+.PHONY: install demo test test-slow lint bench
 
 install: .venv/installed
 
@@ -19,7 +19,10 @@ demo: install
 	$(BIN)/receipt-audit query demo/chains 'SELECT chain_id, length, ending, result, detail FROM chains ORDER BY chain_id'
 
 test: install
-	$(BIN)/python -m pytest --quiet --numprocesses auto
+	$(BIN)/python -m pytest --quiet --numprocesses auto -m "not slow"
+
+test-slow: install
+	$(BIN)/python -m pytest --quiet --numprocesses auto -m slow
 
 lint: install
 	$(BIN)/ruff check .

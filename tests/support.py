@@ -3,8 +3,6 @@
 import json
 import os
 import signal
-import subprocess
-import sys
 from collections import Counter
 from pathlib import Path
 
@@ -13,11 +11,12 @@ import pytest
 
 import receipt_audit
 
+import command
 from issuer import Oati, ScoreCompute, Stratalize, line, write_lines, write_policy
 
 ROOT = Path(__file__).parent.parent
 DEMO = ROOT / "fixtures" / "demo"
-CLI = str(Path(sys.executable).with_name("receipt-audit"))
+CLI = command.CLI
 KEY, CALCULATOR, GATEWAY = Stratalize(), ScoreCompute(), Oati()
 VERDICT = (
     "receipt_id",
@@ -33,9 +32,7 @@ VERDICT = (
 
 
 def cli(*arguments, expect=None, **options):
-    done = subprocess.run(
-        [CLI, *map(str, arguments)], capture_output=True, text=True, timeout=180, **options
-    )
+    done = command.run(*arguments, **options)
     assert "Traceback" not in done.stderr, done.stderr
     assert expect is None or done.returncode == expect, (
         done.returncode,

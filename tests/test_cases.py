@@ -1,17 +1,16 @@
-"""The stories in `fixtures/cases`, each in a process of its own."""
+"""The stories in `fixtures/cases`: nights of one store, and the logs and exports that users bring."""
 
-import re
-import subprocess
-import sys
-
+import inputs
+import nights
 import pytest
 
-from support import ROOT
+import harness
 
-NIGHTS = ROOT / "fixtures" / "cases" / "nights.py"
+CASES = harness.cases_in(vars(nights)) | inputs.CASES
 
 
-@pytest.mark.parametrize("story", re.findall(r"^def case_(\w+)", NIGHTS.read_text(), re.MULTILINE))
-def test_a_story_of_nights(story):
-    done = subprocess.run([sys.executable, NIGHTS, story], capture_output=True, text=True)
-    assert done.stdout.strip() == "1 passed, 0 failed", done.stderr
+@pytest.mark.parametrize("name", CASES)
+def test_a_story(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    harness.trust()
+    CASES[name]()

@@ -35,6 +35,7 @@ def on_dask(dask):
     return ["--workers", "4", "--", *dask.options]
 
 
+@pytest.mark.slow
 def test_dask_gives_the_embedded_runners_rows(on_dask, demo, tmp_path):
     common = ("--trust", DEMO / "policy.toml", "--out", tmp_path / "out", "--json", *on_dask)
     embedded = demo / "runs" / (demo / "latest").read_text().strip()
@@ -44,6 +45,7 @@ def test_dask_gives_the_embedded_runners_rows(on_dask, demo, tmp_path):
         assert table(run_dir, "changes") == []
 
 
+@pytest.mark.slow
 def test_a_local_cluster_in_the_users_own_program(demo, tmp_path):
     from distributed import LocalCluster
 
@@ -58,6 +60,7 @@ def test_a_local_cluster_in_the_users_own_program(demo, tmp_path):
     assert sys.modules["receipt_audit"] is receipt_audit
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("once_there_is", ["work/marks/*", "runs/*/receipts/*"])
 def test_dask_gives_the_same_rows_when_a_worker_is_killed(dask, on_dask, store, once_there_is):
     shutil.copytree(DEMO / "archive", store.archive / "demo")
@@ -71,6 +74,7 @@ def test_dask_gives_the_same_rows_when_a_worker_is_killed(dask, on_dask, store, 
     assert comparable(run_dir) == comparable(store.run(full=True).run_dir)
 
 
+@pytest.mark.slow
 def test_a_dask_worker_with_another_library_is_refused(dask, on_dask, store):
     store.put("a.jsonl", KEY.gsr("a"))
     with dask.having("pynacl", "1.0"):

@@ -1,14 +1,16 @@
 """What goes wrong around a run. Each ends promptly, says why, and publishes nothing by halves."""
 
-import ipaddress
 import json
 import os
 import pty
 import resource
 import shutil
 import signal
+import stat
 import subprocess
+import tempfile
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -54,6 +56,7 @@ class Busy:
         return self.process.returncode, errors
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("victim", "number", "status", "saying"),
     [
@@ -88,15 +91,17 @@ def test_a_killed_run_leaves_the_last_one_intact_and_the_next_resumes(
     )
 
 
-def test_the_embedded_runner_listens_on_loopback_alone(store):
-    busy = Busy(store)
-    connections = [c for process in (busy.process, *busy.family) for c in process.net_connections()]
-    assert busy.ends()[0] == 0
-    assert any(connection.status == psutil.CONN_LISTEN for connection in connections)
-    for address in (
-        ipaddress.ip_address(end.ip) for c in connections for end in (c.laddr, c.raddr) if end
-    ):
-        assert (getattr(address, "ipv4_mapped", None) or address).is_loopback
+@pytest.mark.slow
+@pytest.mark.parametrize("scratch", ["odd?#%41", "long" * 30])
+def test_no_other_user_can_reach_the_embedded_runner(store, monkeypatch, scratch):
+    with tempfile.TemporaryDirectory(scratch, dir="/tmp") as folder:
+        monkeypatch.setenv("TMPDIR", folder)
+        busy = Busy(store)
+        family = (busy.process, *busy.family)
+        assert [c for process in family for c in process.net_connections("inet")] == []
+        (sockets,) = {Path(c.laddr).parent for c in busy.process.net_connections("unix") if c.laddr}
+        assert stat.S_IMODE(sockets.stat().st_mode) == 0o700
+        assert (busy.ends()[0], sockets.exists()) == (0, False)
 
 
 @pytest.mark.parametrize("workers", [1, 2])

@@ -103,6 +103,7 @@ def checkout(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["wheel", "git"])
 def test_an_install_runs_the_main_job_outside_the_checkout(checkout, tmp_path, way):
     source = f"git+{checkout.as_uri()}"

@@ -85,6 +85,7 @@ def dask(installed, monkeypatch):
         ]
 
 
+@pytest.mark.slow
 def test_it_runs_embedded_and_on_dask(installed, dask, tmp_path):
     archive = write_lines(tmp_path / "a.jsonl", ISSUED[:4] + ISSUED[5:])
     command = ("run", archive, "--trust", trust(tmp_path, "agt"), "--json", "--out")

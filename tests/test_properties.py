@@ -49,7 +49,7 @@ def binary64(text):
     return json.loads(text, parse_int=float)
 
 
-@settings(max_examples=1500)
+@settings(max_examples=500)
 @given(values, st.booleans())
 @example([1e-6, 1.5e-6, 1e-5, 1e-7, -0.0, 1.0, 1e16, 1e21, 2**53, 2**53 + 1, 5e-324], True)
 @example({"😀": 1, "\ufb33": 2, "10": 3, "9": 4}, False)

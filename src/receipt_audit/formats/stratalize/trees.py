@@ -17,7 +17,7 @@ EMPTY_ROOT = sha256(b"").hexdigest()
 
 
 def acr_root(leaves: Sequence[str], construction: str) -> str:
-    """Return the root of lower-case hex leaves. `docs/evidence.md` defines each construction."""
+    """Return the root of lower-case hex leaves. `docs/formats/stratalize.md` defines each construction."""
     if not leaves:
         return EMPTY_ROOT
     as_hex, prefix = construction.startswith("hex"), b""
