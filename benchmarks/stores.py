@@ -52,12 +52,12 @@ def oati(algorithm, n, _):
     ]
 
 
-def attestation(size, n, rng):
+def attestation(size, n, rng, key=KEY):
     rows = [
         {"name": rng.choice(WORDS), "date": at(n - i), "value": rng.randrange(10**6) + 0.25}
         for i in range(size)
     ]
-    return [KEY.attest({"data": {"rows": rows}}, at(n))]
+    return [key.attest({"data": {"rows": rows}}, at(n))]
 
 
 @cache
@@ -67,9 +67,7 @@ def many_keys():
 
 def rotating(n, rng):
     """Attestations name no key. Each key signs a hundred, and the last of all signs the rest."""
-    (response,) = attestation(10, n, rng)
-    del response["_stratalize"]
-    return [many_keys()[min(n // 100, KEYS - 1)].attest(response, at(n))]
+    return attestation(10, n, rng, many_keys()[min(n // 100, KEYS - 1)])
 
 
 def mandated(mandates, n, _):

@@ -201,7 +201,7 @@ def private_servers(pool: WorkerPool) -> Iterator[None]:
 
     Whoever reaches them can pose as a worker or fetch the driver's files, so loopback will not do.
     """
-    servers = []
+    servers: list[Any] = []
 
     class Grpc:
         def __getattr__(self, name: str) -> Any:
