@@ -11,20 +11,20 @@ import json
 import os
 import shutil
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
 from collections import defaultdict
 from pathlib import Path
 
+import anchoring
 import stores
 from measuring import CORES, floor, show, stored_bytes, timed, warm
+from running import CLI, Runner
 from stores import HERE, archives, converted, make
 
 import receipt_audit
 
-CLI = Path(sys.executable).with_name("receipt-audit")
 USERS_PIPELINE = """
 import sys, apache_beam as beam, receipt_audit
 from receipt_audit.transforms import ReadRecords, VerifyRecords
@@ -41,55 +41,7 @@ with beam.Pipeline("FnApiRunner") as pipeline:
 """
 
 
-class Bench:
-    def __init__(self, options):
-        self.options, self.root, self.out = options, options.dir, options.dir / "out"
-        self.cli = CLI
-
-    def store(self, kind, count, **more):
-        self.count = (
-            max(int(count * self.options.scale) // 1000, 1) * 1000 if count >= 1000 else count
-        )
-        return stores.store(self.root, kind, self.count, **more)
-
-    def run(self, folder, *more, paths=("archive",), policy=None, fresh=True, **expected):
-        if fresh:
-            shutil.rmtree(self.out, ignore_errors=True)
-        warm(*(folder / path for path in paths))
-        timing = timed(
-            self.cli,
-            "run",
-            *(folder / p for p in paths),
-            "--trust",
-            policy or folder / "policy.toml",
-            "--out",
-            self.out,
-            "--json",
-            *more,
-        )
-        summary = json.loads(timing.output)
-        assert {name: summary[name] for name in expected} == expected, summary
-        return timing
-
-    def query(self, sql):
-        return [
-            json.loads(line)
-            for line in timed(CLI, "query", self.out, sql, "--json").output.splitlines()
-        ]
-
-    def peer(self, folder, *flags):
-        if not (home := self.root / "peer").exists():
-            home.mkdir()
-            for name in ("package.json", "peer.mjs"):
-                shutil.copy(HERE / name, home)
-            subprocess.run(
-                ["npm", "install", "--silent", "--no-package-lock"], cwd=home, check=True
-            )
-        warm(folder / "archive")
-        timing = timed(self.options.node, home / "peer.mjs", folder, *flags)
-        assert json.loads(timing.output)["invalid"] == self.count // 1000
-        return timing
-
+class Bench(Runner):
     def small(self):
         """One receipt and a hundred, through the command line and from Python."""
         one, hundred = self.store("gsr", 1), self.store("gsr", 100)
@@ -398,59 +350,7 @@ class Bench:
         show(f"ScoreCompute {reused:,}, zstd", first, ten_million_over_a_tenth=ratio)
         self.night(large, first, ("archive",), reused)
 
-    def witness(self):
-        """Collect an anchor, in a transaction of its own, for each of 10,000 GSRs from a local anvil."""
-        import evm
-
-        source, folder = self.store("gsr", 10_000), self.root / "witness"
-        receipts = [json.loads(line) for line in archives(source)[0].read_bytes().splitlines()]
-        shutil.rmtree(folder, ignore_errors=True)
-        with evm.anvil(self.options.anvil) as node:
-            contract = node.deploy(evm.LOGGER)
-            for start in range(0, len(receipts), 20):
-                batch = receipts[start : start + 20]
-                sends = [
-                    node.transaction(contract, r["anchor"]["digest"])
-                    | {"nonce": hex(1 + start + i)}
-                    for i, r in enumerate(batch)
-                ]
-                for receipt, name in zip(
-                    batch,
-                    node.batch([("eth_sendTransaction", send) for send in sends]),
-                    strict=True,
-                ):
-                    receipt["anchor"]["anchor_tx_hash"] = name
-                    receipt["payment"]["amount_atomic"] = str(
-                        round(receipt["payment"]["amount_usd"] * 100) * 10_000
-                    )
-                node.call("evm_mine")
-            node.finalize()
-            make.write_lines(folder / "archive" / "a.jsonl", receipts)
-            keys = json.loads((source / "stratalize-keys.json").read_text())
-            policy = make.write_policy(
-                folder,
-                {
-                    "stratalize": (
-                        keys,
-                        {"chain": {"chain_id": evm.CHAIN_ID, "contracts": [contract]}},
-                    )
-                },
-            )
-            self.run(folder, valid=self.count)
-            timing = timed(
-                CLI,
-                "witness",
-                self.out,
-                "--rpc",
-                node.url,
-                "--trust",
-                policy,
-                "--to",
-                folder / "w.jsonl",
-                "--json",
-            )
-        assert json.loads(timing.output)["witnessed"] == self.count
-        show(f"witness, {self.count:,} anchors", timing)
+    witness = anchoring.collect
 
 
 SECTIONS = (

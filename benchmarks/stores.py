@@ -37,7 +37,7 @@ WORDS = [
     "census",
 ]
 # Nothing below but `awkward` has a value on which this differs from RFC 8785, and it is faster.
-make.jcs = quick = partial(orjson.dumps, option=orjson.OPT_SORT_KEYS)
+make.basics.canonical = quick = partial(orjson.dumps, option=orjson.OPT_SORT_KEYS)
 
 
 def at(number):
@@ -108,11 +108,11 @@ def awkward(n, rng):
             }
         )
     body = {name: value for name, value in receipt.items() if name not in ("anchor", "signature")}
-    make.jcs = make_store.rfc8785.dumps
+    make.basics.canonical = make_store.rfc8785.dumps
     try:
         return [KEY.seal(body | {"receipt_id": f"g{n}"}, at(n), f"0x{make.sha(str(n))}")]
     finally:
-        make.jcs = quick
+        make.basics.canonical = quick
 
 
 def calculation(n, _):
