@@ -6,7 +6,7 @@ from typing import Literal
 import msgspec
 
 NAME = "receipt-audit"
-VERSION = "0.1.0"
+VERSION = "0.2.0"
 #: Of the output folder: manifests, tables and facts.
 FORMAT_VERSION = 2
 
