@@ -73,6 +73,19 @@ def test_an_accepted_policy_ends_the_failure_of_a_dropped_witness(store):
     assert closed(store) == [("OUTCOME_FAILED", "accepted")]
 
 
+def test_an_unaudited_file_that_is_deleted_was_not_restored(store):
+    store.put("r.jsonl", A)
+    paths = [store.archive / name for name in ("deleted", "mended")]
+    for path in paths:
+        path.write_bytes(bytes(range(128, 256)) * 40)
+    store.run()
+    paths[0].unlink()
+    store.put("mended", B)
+    store.run()
+    ended = {Path(row["archive"]).name: row["closed_as"] for row in store.table("closed")}
+    assert ended == {"deleted": "removed", "mended": "restored"}
+
+
 def test_waivers_name_archives_by_glob_and_one_that_matches_nothing_is_reported(store):
     waivers = [
         {"reason": reason, "expires": "2999-01-01", "archive": archive}

@@ -267,6 +267,14 @@ def test_a_package_holds_the_evidence_that_names_no_receipt(mixed):
     assert sum(name.startswith("records/") for name in names) == 5
 
 
+def test_a_fragment_does_not_bring_the_receipts_of_its_line(mixed):
+    whole = make.line(Gateway().decide(tool_name="private"))
+    assert mixed.night(a=[whole[:40] + whole]) == ["RECORD_FRAGMENT"]
+    (fragment,) = (row for row in mixed.table("receipts") if row["profile"] is None)
+    assert "not packed" in mixed.reperformed(fragment["record_id"])
+    assert b"private" not in (mixed.folder / "package.zip").read_bytes()
+
+
 def test_junk_in_a_receipts_place_does_not_let_it_age(store, monkeypatch):
     class Later(datetime):
         @classmethod

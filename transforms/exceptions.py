@@ -186,19 +186,34 @@ def _close(task: Task, ended: pa.Table) -> None:
     told = columns.pick(
         columns.whole(notices["closed_as"]), columns.index_in(subjects, notices["subject"])
     )
-    causes = pa.table([ended["code"], ended["profile"], told], list("abc"))
+    causes = pa.table([ended["code"], ended["profile"], told, _audited(task, ended)], list("abcd"))
     groups = columns.combined(*map(columns.codes, causes.columns))
     asked = zip(*map(columns.values, causes.take(columns.firsts(groups)).columns), strict=True)
     closed = {
         "closed_at": columns.times(np.full(ended.num_rows, task.layout.clock.now)),
         "closed_as": columns.spread(
-            [alerts.ended_as(code, kind, how, task.job.accepted) for code, kind, how in asked],
+            [alerts.ended_as(*cause, accepted=task.job.accepted) for cause in asked],
             groups,
         ),
     }
     tables.write(
         task.job, task.tally, "closed", None, {n: ended[n] for n in EXCEPTIONS.names} | closed
     )
+
+
+def _audited(task: Task, ended: pa.Table) -> Any:
+    """Look the archives up in this run's table, where an exception about one has ended."""
+    names, audited = columns.whole(ended["archive"]).cast(TEXT), np.zeros(ended.num_rows, np.bool_)
+    if columns.where(ended["code"], alerts.OF_AN_ARCHIVE.__contains__).any():
+        folder = files.join(task.job.run_dir, "archives")
+        for name in files.names(folder):
+            data = pa.BufferReader(files.read(files.join(folder, name)))
+            table = parts.read_parquet(data, layout(archive=TEXT, status=columns.LABEL))
+            read = table["archive"].filter(
+                columns.where(table["status"], ("read", "reused").__contains__)
+            )
+            audited |= columns.flags(pc.is_in(names, columns.whole(read)))
+    return pa.array(audited)
 
 
 def _keep_closed(task: Task, paths: list[str]) -> None:

@@ -19,6 +19,7 @@ OF_A_STOLEN_KEY = tuple(
     code.name
     for code in (Code.KEY_COMPROMISED, Code.COMPROMISED_KEY_REJECTED, Code.COMPROMISE_UNWITNESSED)
 )
+OF_AN_ARCHIVE = tuple(code.name for code in Code if code.name.startswith("ARCHIVE_"))
 _NEVER = datetime(9999, 1, 1, tzinfo=UTC)
 
 
@@ -133,10 +134,17 @@ def was_alerted(new: bool, waived: bool, delivered: bool) -> bool:
     return not waived and (delivered or not new)
 
 
-def ended_as(code: str, profile: str | None, told: str | None, accepted: bool) -> str:
-    """Say how an exception ended. `told` is what the history says of its subject."""
+def ended_as(
+    code: str, profile: str | None, told: str | None, audited: bool, *, accepted: bool
+) -> str:
+    """Say how an exception ended.
+
+    `told` is what the history says of its subject, and `audited` that its archive was read in full.
+    """
     if told is not None:
         return told
+    if code in OF_AN_ARCHIVE:
+        return "restored" if audited else "removed"
     if meaning(code).check in (codes.HISTORY, codes.SCOPE):
         return "restored"
     return "removed" if profile is None else "accepted" if accepted else "repaired"

@@ -33,14 +33,19 @@ class Cutter:
             )
         return self._facts[slot]
 
-    def cut(self, fact: Fact) -> tuple[Record, dict[int, int]]:
-        """Return the record to pack, and the slot in it of each old slot that it holds."""
+    def cut(self, fact: Fact) -> tuple[Record, dict[int, int]] | None:
+        """Return the record to pack, and the slot in it of each old slot that it holds.
+
+        A flaw of a line, such as a fragment, gives None where the line has others' receipts too.
+        """
         is_evidence = self._policy.formats.is_evidence
         for text, slots in self._candidates(fact):
             for rebuilt in {False, self._record.rebuilt}:
                 piece = Record(text, rebuilt=rebuilt)
                 alone = examine([piece], self._policy)
                 if is_evidence(fact.case.kind) and not all(is_evidence(f.case.kind) for f in alone):
+                    continue
+                if fact.case.kind is None and any(f.case.kind for f in alone):
                     continue
                 places = {_identity(f): f.slot for f in alone}
                 if (wanted := {s: _identity(self._facts[s]) for s in slots}) and all(
@@ -51,7 +56,8 @@ class Cutter:
             raise UsageError(
                 f"the {fact.case.kind} at position {fact.position} of {fact.archive} cannot be taken out of its record; store it on a line of its own"
             )
-        # The finding is about the line itself, such as that it holds a fragment.
+        if fact.case.kind is None and any(f.case.kind for f in self._facts):
+            return None
         whole = self._record
         if len(whole.columns) == 1:
             whole = replace(whole, at=whole.at[1:] if whole.at[:1] == whole.columns else ())

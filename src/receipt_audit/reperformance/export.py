@@ -173,7 +173,10 @@ class _Shelf:
         return [cutters[r["record_sha256"]].fact(r["slot"], r["signed_sha256"]) for r in receipts]
 
     def _put(self, cutter: Cutter, row: Row) -> None:
-        record, slots = cutter.cut(cutter.fact(row["slot"], row["signed_sha256"]))
+        if (cut := cutter.cut(cutter.fact(row["slot"], row["signed_sha256"]))) is None:
+            self.places[row["record_sha256"], row["slot"]] = package.WITHHELD, 0
+            return
+        record, slots = cut
         name = f"records/{sha256(record.data).hexdigest()}.json"
         self.records[name] = record
         for before, after in slots.items():

@@ -21,6 +21,8 @@ from receipt_audit.storage import signing
 INDEX, WITNESSES = "package.json", "trust/witnesses.jsonl"
 #: Over the index, which holds the digest of every other file.
 SIGNATURE = f"{INDEX}.sig"
+#: The `file` of a row that is no receipt, and that could not be packed without those of others.
+WITHHELD = "a flawed line"
 PACKAGE_BYTES = 1024 * MIB
 _SEAL_BYTES = 64
 

@@ -106,7 +106,12 @@ def reperform(data: bytes, trust: Trust | None = None) -> Reperformance:
     provable = dict(zip(facts, audit(first_seen).verdicts, strict=True)) if bygone else verdicts
     for receipt, findings in zip(index.receipts, stated, strict=True):
         place = (receipt.file, receipt.slot)
-        if place not in facts or facts[place].id != receipt.receipt_id:
+        if _is_withheld(receipt):
+            why = "it holds other receipts too, so it is not packed"
+            result.receipts.append(
+                Reperformed(None, receipt.file, receipt.verdicts["integrity"], [], [why])
+            )
+        elif place not in facts or facts[place].id != receipt.receipt_id:
             result.receipts.append(
                 Reperformed(
                     receipt.receipt_id, receipt.file, None, ["the package does not hold it"]
@@ -127,6 +132,12 @@ def reperform(data: bytes, trust: Trust | None = None) -> Reperformance:
     used = {(verdict.issuer, verdict.key_id) for verdict in verdicts.values()}
     result.keys = [e for e in key_entries(policy, now) if (e.issuer, e.key_id) in used]
     return result
+
+
+def _is_withheld(receipt: PackedReceipt) -> bool:
+    """Only a row that claims to be no receipt, and no valid one, may go without its bytes."""
+    flawed = receipt.verdicts.get("integrity") in ("unknown", "invalid")
+    return receipt.file == package.WITHHELD and receipt.receipt_id is None and flawed
 
 
 def _packed_trust(index: Index, content: dict[str, bytes]) -> tuple[Policy, Witnesses]:
