@@ -1,26 +1,39 @@
-"""What release 0.1.0 wrote still opens, and the audit goes on from it.
+"""What each release wrote still opens, and the audit goes on from it.
 
-Its last run is a backfill, with three receipts missing and a budget exceeded. Its store has moved since.
+Each one's last run is a backfill, with receipts missing and a budget exceeded. Its store has moved since.
 """
 
 import json
 import shutil
+from functools import partial
 
 import pytest
+from make_release import write_key
 
 import receipt_audit
+from receipt_audit.schemas.manifest import VERSION
 
 from support import ROOT, Store, cli, snapshot, table
 
-RELEASED = ROOT / "fixtures" / "released" / "0.1.0"
+RELEASED = ROOT / "fixtures" / "released"
+#: How many receipts were missing in each.
+MISSING = {"0.1.0": 3, "0.2.0": 2}
 
 
-@pytest.fixture
-def old(tmp_path):
-    store = Store(tmp_path)
+def test_this_release_is_frozen_too():
+    assert VERSION in MISSING
+    assert {folder.name for folder in RELEASED.iterdir()} == MISSING.keys()
+
+
+@pytest.fixture(params=MISSING)
+def old(tmp_path, request):
+    store, release = Store(tmp_path), RELEASED / request.param
     for name, target in (("audit", store.out), ("store", store.archive), ("trust", tmp_path / "t")):
-        shutil.copytree(RELEASED / name, target, dirs_exist_ok=True)
-    store.policy = tmp_path / "t" / "policy.toml"
+        shutil.copytree(release / name, target, dirs_exist_ok=True)
+    store.policy, store.release = tmp_path / "t" / "policy.toml", release
+    if any(store.out.glob("runs/*/*.sig")):
+        key = write_key(tmp_path / "audit.key")
+        store.run, store.backfill = (partial(f, sign_key=key) for f in (store.run, store.backfill))
     return store
 
 
@@ -40,8 +53,8 @@ def owed(failures):
 
 def test_the_next_night_keeps_dates_losses_and_the_chain(old):
     before, seen, failures = snapshot(old.out / "runs"), dates(old), open_since(old)
-    assert sum(code == "RECEIPT_MISSING" for _, code, *_ in failures) == 3
-    for reused in (False, True):
+    assert sum(code == "RECEIPT_MISSING" for _, code, *_ in failures) == MISSING[old.release.name]
+    for reused in (old.release.name == VERSION, True):
         summary = old.run()
         assert (summary.exit_code(), bool(summary.reused)) == (3, reused)
         assert (dates(old), open_since(old)) == (seen, failures)
@@ -63,7 +76,8 @@ def test_what_it_had_seen_is_owed(old):
 def test_a_backfill_with_the_archives_gone_loses_nothing(old):
     seen, failures = dates(old), open_since(old)
     assert old.backfill().exit_code() == 3
-    assert {row["reason"] for row in old.table("receipts")} >= {"FACTS_STALE"}
+    stale = "FACTS_STALE" in {row["reason"] for row in old.table("receipts")}
+    assert stale == (old.release.name != VERSION)
     assert owed(failures) <= open_since(old)
     old.run()
     assert (dates(old), owed(open_since(old))) == (seen, owed(failures))
@@ -75,5 +89,5 @@ def test_its_folder_report_package_and_policy_open(old, tmp_path):
     counted = cli("query", old.out, "SELECT count(*) FROM receipts", "--format", "csv").stdout
     latest = old.out / "runs" / (old.out / "latest").read_text().strip()
     assert counted.split()[-1] == str(len(table(latest, "receipts")))
-    assert json.loads(cli("reperform", RELEASED / "package.zip", "--json", expect=0).stdout)
+    assert json.loads(cli("reperform", old.release / "package.zip", "--json", expect=0).stdout)
     assert receipt_audit.load_trust(old.policy).policy.keys
