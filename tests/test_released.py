@@ -60,7 +60,9 @@ def test_the_next_night_keeps_dates_losses_and_the_chain(old):
         assert (dates(old), open_since(old)) == (seen, failures)
         assert summary.count("new_exceptions", "fail") == 0
     assert before.items() <= snapshot(old.out / "runs").items()
-    assert summary.run_id.startswith("000006-")
+    assert summary.run_id.startswith(
+        f"{len(list((old.release / 'audit' / 'runs').iterdir())) + 2:06}-"
+    )
     cli("check", old.out, expect=0)
 
 
