@@ -23,8 +23,6 @@ class Token(NamedTuple):
     #: Shared between the tokens that have the same one, so never to be changed.
     header: Json
     payload: Json
-    #: The JSON text of the payload.
-    written: bytes
     message: bytes
     #: Empty where it is not unpadded base64url.
     signature: bytes
@@ -55,9 +53,8 @@ def parse(text: str) -> Token:
     header = _header(head) if len(head) <= _USUAL_HEADER else None
     if header is None:
         header = _object(_decode(head), "header")
-    written = _decode(body)
-    payload, message = _object(written, "payload"), f"{head}.{body}".encode()
-    return Token(header, payload, written or b"", message, _decode(tail) or b"")
+    payload, message = _object(_decode(body), "payload"), f"{head}.{body}".encode()
+    return Token(header, payload, message, _decode(tail) or b"")
 
 
 def _decode(segment: str) -> bytes | None:

@@ -74,9 +74,8 @@ def _manifest(manifest: Json, _: Policy) -> Fact:
     intact = manifest.get("content_hash") == f"sha256:{digest}"
     case = Case(MANIFEST, () if intact else (Code.DIGEST_MISMATCH(field="/content_hash"),))
     name, listed = f"sha256:{digest}", sorted(set(filter(None, hashes)))
-    created = instants.parse(
-        manifest.get("created_at")
-    )  # Retention ages its signature by this too.
+    # Retention ages its signature by this too.
+    created = instants.parse(manifest.get("created_at"))
     return Fact(case, name, digest, created, values={"own_id": name, "listed": listed})
 
 
