@@ -322,6 +322,8 @@ HISTORY = layout(
     issuer=TEXT,
     #: Internal: the fingerprint of the key that verified it.
     key_sha256=TEXT,
+    #: Internal: that key counted by a handover, and not as a key of the policy.
+    adopted=FLAG,
     #: Internal: 1 once the record no longer calls its anchor pending.
     anchoring=pa.int8(),
     integrity=TEXT,

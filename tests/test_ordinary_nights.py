@@ -1,5 +1,6 @@
 """The chained and tokenised formats over several nights: an honest purge, and a writer with no key."""
 
+from collections import Counter
 from datetime import UTC, datetime, timedelta
 from hashlib import sha256
 from pathlib import Path
@@ -301,3 +302,42 @@ def test_only_a_witness_shows_that_a_transaction_was_planted(store):
         store.put("a.jsonl", record)
         assert store.run().exit_code() == status
     assert store.trusting(witnesses=[make.anchor_witness(pending)]).backfill().exit_code() == 0
+
+
+def without_the_second_key(store, first, second):
+    """Audit under two keys, and then twice under the first alone."""
+    for keys, accepted in ((f"{first}\n{second}", None), (first, "withdrawn"), (first, None)):
+        (store.folder / "trust" / "keys").write_text(keys)
+        store.policy = write_policy(store.folder / "trust", {"own": ({}, {"key_file": "keys"})})
+        store.run(accept_policy=accepted)
+    return Counter(row["integrity"] for row in store.table("receipts")), {
+        c for _, c in store.exceptions()
+    }
+
+
+def test_a_withdrawn_key_counts_only_in_the_chain_that_endorsed_it(store):
+    proxy, other = Proxy("proxy"), Proxy("other")
+    first = proxy.key.public
+    store.put("a.jsonl", proxy.open(), proxy.rotate("next"), proxy.open(), proxy.act())
+    other.key = proxy.key
+    store.put("b.jsonl", other.open(), other.rotate("third"), other.open(), other.act())
+    verdicts, codes = without_the_second_key(store, first, proxy.key.public)
+    assert (verdicts, "KEY_UNKNOWN" in codes) == ({"valid": 3, "unknown": 3}, True)
+
+
+def test_withdrawing_a_key_that_another_chain_adopted_is_no_rewrite(store):
+    one, other = Agent("one"), Agent("two", key := Key("next"))
+    store.put("a.jsonl", one.rotate(key), one.close(), other.act(), other.close())
+    verdicts, codes = without_the_second_key(store, FIRST.pem, key.pem)
+    assert (verdicts, "RECEIPT_REWRITTEN" in codes) == ({"valid": 2, "unknown": 2}, False)
+
+
+def test_a_parent_that_was_never_there_is_missed_once_its_child_is_valid(store):
+    links = {"org.peacprotocol/correlation": {"parent_jti": "never-stored"}}
+    store.put("a.jsonl", SELLER.peac("child", extensions=links))
+    for own in ({"key_history": [{"key_id": "key-1", "retired_at": "2026-01-01"}]}, {}):
+        store.policy = write_policy(
+            store.folder / "trust", {"seller": (SELLER.jwks(), own)}, **MONTH
+        )
+        store.run(accept_policy="a wrong date")
+    assert store.exceptions() == [("child", "PARENT_NOT_FOUND")]

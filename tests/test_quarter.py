@@ -182,6 +182,23 @@ def test_instalments_dollars_and_an_old_receipt_paid_again(closed, tmp_path):
     assert (matched["ledger_rows"], matched["receipts"]) == (6, {"USDC": "9"})
 
 
+def test_a_late_row_is_no_instalment(closed, tmp_path):
+    rows = [(tx("short"), "1.50", "2026-08-04"), (tx("short"), "2.50", "2026-12-20")]
+    (tmp_path / "l.csv").write_text("\n".join(map(",".join, [("ref", "amount", "date"), *rows])))
+    cli(
+        *closed.reconcile[:2],
+        tmp_path / "l.csv",
+        *closed.reconcile[3:],
+        "--from",
+        "2026-07-01",
+        "--to",
+        tmp_path,
+        expect=3,
+    )
+    booked = (row for row in rows_of(tmp_path / "differences.csv") if row["ledger_row"])
+    assert sorted(row["result"] for row in booked) == ["amount_differs", "duplicate_payment"]
+
+
 def test_the_register_keeps_what_ended_and_groups_by_cause(closed):
     causes = closed.summary["register"]["by_cause"]
     told = {

@@ -54,6 +54,19 @@ def test_a_record_in_a_batch_is_judged_alone_and_keeps_its_time():
         assert_that(rows, equal_to(expected))
 
 
+def test_a_record_in_several_windows_has_one_report_in_each():
+    with beam.Pipeline("FnApiRunner") as pipeline:
+        counts = (
+            pipeline
+            | beam.Create(["{}"] * 1500, reshuffle=False)
+            | beam.Map(beam.window.TimestampedValue, 100)
+            | beam.WindowInto(beam.window.SlidingWindows(30, 10))
+            | VerifyRecords(TRUST)
+            | beam.CombineGlobally(beam.combiners.CountCombineFn()).without_defaults()
+        )
+        assert_that(counts, equal_to([1500] * 3))
+
+
 def audited(folder, *names):
     job = stages.Job.of([DEMO / "archive"], TRUST, folder, workers=3)
     with beam.Pipeline("FnApiRunner") as flow:

@@ -58,7 +58,13 @@ class _Verify(beam.DoFn):  # type: ignore[misc]
         self._batch: list[Any] = []
         self._bytes = 0
 
-    def process(self, record: Any, element: Any = beam.DoFn.WindowedValueParam) -> Iterable[Any]:
+    def process(
+        self,
+        record: Any,
+        element: Any = beam.DoFn.WindowedValueParam,
+        _: Any = beam.DoFn.WindowParam,
+    ) -> Iterable[Any]:
+        """Asking for the window makes Beam call once for each, or it would repeat a whole batch in all."""
         self._batch.append(element.with_value(record := as_record(record)))
         self._bytes += len(record.data)
         full = self._bytes >= BATCH_BYTES or len(self._batch) >= BATCH_RECORDS

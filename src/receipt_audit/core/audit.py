@@ -221,10 +221,9 @@ def _groups(join: Join, judged: list[tuple[Fact, Judgement]]) -> dict[str, list[
             if fact.case.kind == backing.by and judgement.integrity == "valid"
             for value in fact.keys(backing.value)
         }
-        asked = [(ref, i) for ref, (f, _) in enumerate(judged) for i in f.keys(backing.items)]
-        counts = match.unbacked((ref for ref, _ in asked), (item for _, item in asked), carried)
-        for ref, count in counts.items():
-            groups[judged[ref][0].id or ""].append(Party(ref, UNBACKED, value=str(count)))
+        for ref, (fact, _) in enumerate(judged):
+            if count := sum(item not in carried for item in fact.keys(backing.items)):
+                groups[fact.id or ""].append(Party(ref, UNBACKED, value=str(count)))
     return groups
 
 

@@ -32,7 +32,7 @@ _OUT_OF_SERVICE = {
 _ANY = "any hash"
 
 
-#: Given some keys, returns the digest and key of each record that an earlier run verified under one.
+#: Given some keys, returns the digest and key of each record that an earlier run adopted one for.
 Verified = Callable[[set[str]], set[tuple[str | None, str | None]]]
 
 
@@ -43,6 +43,8 @@ class Remembered(msgspec.Struct, frozen=True):
     signed_sha256: str | None
     signed_at: int | None
     link: Link
+    #: Its signer was an adopted key in its turn, and no key of the policy.
+    adopted: bool = False
 
     def __post_init__(self) -> None:
         if not self.case.signatures:  # A package may say anything.
@@ -146,7 +148,8 @@ class AdoptedKeys:
         for fact in waiting:
             if (signer := fact.case.signatures[0].verified_by) is None or signer not in incoming:
                 continue
-            known = {*self.remembered, *verified(incoming)} if known is None else known
+            if known is None:
+                known = verified(incoming) | {n for n, e in self.remembered.items() if e.adopted}
             for link in fact.links:
                 step = _step(link.kind, link.previous, signer)
                 after = (_step(link.kind, name, signer) for name in link.hashes.values())
@@ -195,8 +198,11 @@ class AdoptedKeys:
         adoption = Adoption(earlier.root, (*earlier.vouchers, signer), since)
         self.fingerprints.add(key := fingerprint(handover.material))
         proved = replace(case, signatures=(replace(signature, adoption=None), *case.signatures[1:]))
-        entry = Remembered(proved, fact.signed_sha256, fact.signed_at, link)
-        self.remembered.setdefault(entry.name, entry)
+        entry = Remembered(
+            proved, fact.signed_sha256, fact.signed_at, link, signature.adoption is not None
+        )
+        if entry.adopted or entry.name not in self.remembered:
+            self.remembered[entry.name] = entry
         if link.chain is not None and link.sequence is not None:
             grant = _Grant(link.sequence, case.declared_issuer, handover, adoption)
             self._grants[link.kind, link.chain].append(grant)

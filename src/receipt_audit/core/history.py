@@ -16,7 +16,7 @@ from receipt_audit.core import instants
 from receipt_audit.core.clock import Clock
 from receipt_audit.core.joins import RANK
 from receipt_audit.core.memory import NOT_KNOWN, Content, Seen, Sighting, Standing, State, Version
-from receipt_audit.schemas.codes import CHAIN, EVIDENCE, Code, meaning
+from receipt_audit.schemas.codes import CHAIN, EVIDENCE, MEANINGS, Code, meaning
 from receipt_audit.schemas.findings import CLAIMS, Finding
 from receipt_audit.trust.policy import Policy
 
@@ -181,8 +181,9 @@ def _follows(version: Version, sighting: Sighting, night: Night) -> bool:
         return True
     # The same content under a signature that no longer verifies is not the record that was there,
     # unless it is only the policy that changed.
+    vouched = standing.adopted and standing.key_sha256 in night.adopted
     if seen.key_sha256 is None and (
-        (standing.key_id, standing.key_sha256) in night.keys or standing.key_sha256 in night.adopted
+        vouched or (standing.key_id, standing.key_sha256) in night.keys
     ):
         return False
     same_members = old.unsigned in (new.unsigned, NOT_KNOWN)
@@ -236,7 +237,7 @@ def _present(
         content = replace(content, rests_at=max(rests, default=None))
     if first is not None:
         was = replace(was, first_seen_at=first, absent_at=absent, key_sha256=seen.key_sha256)
-        was = replace(was, key_id=seen.key_id, issuer=seen.issuer)
+        was = replace(was, key_id=seen.key_id, issuer=seen.issuer, adopted=seen.adopted)
     elif was.first_seen_at is None:
         was = replace(was, key_id=seen.key_id, issuer=seen.issuer)
 
@@ -250,6 +251,8 @@ def _present(
     carried, lacks = tuple(_carried(was, seen, night)), {check for _, check in seen.absences}
     if was.owed:  # While a record is not valid, its checks may not be run.
         lacks = lacks.intersection(was.lacks) if seen.integrity == "valid" else set(was.lacks)
+    elif seen.integrity != "valid":  # So it has yet to show that it ever had what they look for.
+        lacks |= {meant.check.name for meant in MEANINGS.values() if meant.absence} - {CHAIN.name}
     standing = replace(
         was,
         state="present",

@@ -3,8 +3,7 @@
 Who does the grouping is left open: `core.audit` uses a dictionary, and the pipeline a shuffle.
 """
 
-from collections import Counter
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Iterator
 
 from receipt_audit.core import export_changes, store
 from receipt_audit.core.format import Formats
@@ -17,11 +16,6 @@ ROUNDS = (0, 1)
 
 def joins_of(formats: Formats) -> list[Join]:
     return [*store.joins(formats), *(j for entry in formats.by_name.values() for j in entry.joins)]
-
-
-def unbacked(refs: Iterable[int], items: Iterable[str], carried: Container[str]) -> Counter[int]:
-    """Count for each record its items that no valid record carries. See `Backing`."""
-    return Counter([ref for ref, item in zip(refs, items, strict=True) if item not in carried])
 
 
 def apply(join: Join, parties: list[Party], context: Context) -> Iterator[Outcome]:

@@ -73,6 +73,8 @@ class Standing(msgspec.Struct, frozen=True, array_like=True, gc=False):
     carried: Findings = ()
     #: The checks that have lacked another record on every night since it came to be owed.
     lacks: tuple[str, ...] = ()
+    #: `key_sha256` counted for it by a handover, and not as a key of the policy.
+    adopted: bool = False
 
     @property
     def integrity(self) -> str | None:
@@ -100,6 +102,7 @@ class Seen(msgspec.Struct, frozen=True, array_like=True, gc=False):
     issuer: str | None
     key_id: str | None
     key_sha256: str | None
+    adopted: bool
     verified: bool
     stale: bool
     anchoring: int
@@ -128,6 +131,7 @@ class Seen(msgspec.Struct, frozen=True, array_like=True, gc=False):
             verdict.issuer,
             verdict.key_id,
             verifying_key(case, policy),
+            bool(case.signatures) and case.signatures[0].adoption is not None,
             verdict.verified,
             is_stale(case),
             int(case.anchoring is not None and not case.anchoring.pending),

@@ -40,6 +40,7 @@ _FURTHER = """
             hash(key_hash, amount) NOT IN (SELECT hash(hash(key), amount) FROM claims WHERE NOT further), booked_at, line) > 1)
 """
 # Instalments, or a booking with its reversal and correction, are one payment if they add up to it.
+# A late row is not among them, or splitting a payment would hide that it is late.
 _PARTS = f"""
     ALTER TABLE ledger ADD part BOOLEAN DEFAULT false;
     UPDATE ledger SET part = true WHERE line IN (
@@ -47,6 +48,7 @@ _PARTS = f"""
         WHERE l.key_hash IN (SELECT key_hash FROM ledger WHERE further) AND NOT c.further AND c.standing = 'spent'
         GROUP BY c.key, c.amount
         HAVING bool_and(coalesce(abs(l.amount) < 1000000000000, false) AND NOT {_OTHER_ASSET})
+            AND bool_and(coalesce(l.booked_at <= c.signed_at + {_LATE}, true))
             AND count(DISTINCT lower(l.asset)) <= 1 AND sum(l.amount) FILTER (abs(l.amount) < 1000000000000) = c.amount)
 """
 _PAIRS = """

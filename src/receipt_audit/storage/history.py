@@ -137,6 +137,7 @@ def _from_format_1(run: Run, table: pa.Table, formats: Formats) -> pa.Table:
     changed = {
         "unsigned": columns.constant(NOT_KNOWN, table.num_rows),
         "owed": np.where(there, verified & (owed | evidence), owed),
+        "adopted": np.zeros(table.num_rows, np.bool_),
         "anchoring": np.zeros(table.num_rows, np.int8),
         "absent_at": columns.times(columns.at(np.array(looks[::-1]), before, columns.NEVER)),
         "issuer": columns.spread(
@@ -167,12 +168,12 @@ def earlier_exceptions(run: Run, path: str, schema: pa.Schema, formats: Formats)
 def rebuilt_from_rows(run: Run, name: str, formats: Formats) -> Iterator[pa.Table]:
     """Yield the versions that a run's `receipts` or `evidence` table shows to have been present."""
     time = instants.from_datetime(run.manifest.time)
-    keys = {(key.issuer, key.key_id): key.sha256 for key in run.manifest.keys}
+    keys = {(key.issuer, key.key_id): (key.sha256, False) for key in run.manifest.keys}
     with suppress(LedgerError):
         incoming = filter(None, (entry.link.handover for entry in handovers.of(run)))
         adopted = [(h.algorithm, fingerprint(h.material)) for h in incoming]
         issuers = {issuer for issuer, _ in keys}
-        keys = {(i, adopted_id(*key)): key[1] for i in issuers for key in adopted} | keys
+        keys = {(i, adopted_id(*key)): (key[1], True) for i in issuers for key in adopted} | keys
     for address, digest in run.parts(name).items():
         table = parts.read_earlier(address, digest, RECEIPTS if name == "receipts" else EVIDENCE)
         for batch in table.to_batches(20_000):
@@ -181,7 +182,7 @@ def rebuilt_from_rows(run: Run, name: str, formats: Formats) -> Iterator[pa.Tabl
 
 
 def _present(
-    row: dict[str, Any], time: int, keys: dict[Any, str], formats: Formats
+    row: dict[str, Any], time: int, keys: dict[Any, tuple[str, bool]], formats: Formats
 ) -> Version | None:
     kind, seen = row.get("profile") or row.get("kind", ""), row["first_seen_at"]
     identifier = (
@@ -195,9 +196,10 @@ def _present(
         NOT_KNOWN, row.get("anchor_tx"), None, row["archive"], row.get("agent"), row.get("amount"), row.get("asset"),
     )  # fmt: skip
     proved = not formats.profiles[kind].signed and row.get("integrity") == "valid"
+    key, adopted = keys.get((row["issuer"], row["key_id"]) if seen else None, (None, False))
     standing = Standing(
         "present", time, seen or time, None, seen, seen is not None or proved, row["issuer"], row["key_id"],
-        keys.get((row["issuer"], row["key_id"])) if seen else None, results=tuple(map(row.get, CLAIMS)),
+        key, results=tuple(map(row.get, CLAIMS)), adopted=adopted,
     )  # fmt: skip
     return Version(content, standing)
 
