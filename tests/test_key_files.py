@@ -11,8 +11,8 @@ from tokens import Signer, b64, bare, one, policy
 
 from receipt_audit import UsageError, load_trust
 
-from issuer import write_policy
-from support import CALCULATOR, cli
+from issuer import anchor_witness, edited, outcome_witness, write_policy
+from support import CALCULATOR, KEY, cli
 
 ED, OTHER = Signer(), Signer("key-2", seed="two")
 DID = "did:web:a.example"
@@ -184,3 +184,21 @@ def test_a_key_is_listed_and_compared_once(tmp_path):
         ("key-1", "vanished"),
         ("key-2", "added"),
     ]
+
+
+def test_the_ends_of_the_calendar_in_any_time_zone(store):
+    first, last = "0001-01-01T00:00:00+01:00", "9999-12-31T23:59:59-05:00"
+    receipt, forged = KEY.gsr("g"), edited(KEY.gsr("f"), "/payment/asset", "DAI")
+    store.trusting(
+        key_history=[{"key_id": KEY.id, "effective_at": first, "retired_at": last}],
+        top={"waivers": [{"reason": "Known", "receipt_id": "f", "expires": last}]},
+        witnesses=[
+            anchor_witness(receipt) | {"time": first},
+            outcome_witness("g") | {"time": last},
+        ],
+    ).put("a.jsonl", receipt, forged)
+    assert (store.run().valid, store.exceptions()) == (1, [])
+    assert "9999-12-31" in cli("keys", "list", store.out, expect=0).stdout
+    cli("explain", store.out, "f", expect=0)
+    cli("report", store.out, "--to", store.folder / "report", expect=0)
+    cli("export", store.out, "--id", "g", "--to", store.folder / "p.zip", expect=0)

@@ -53,11 +53,16 @@ Moment = int | Probe
 
 
 def from_datetime(moment: datetime) -> int:
-    return (moment - _EPOCH) // _MICROSECOND
+    return _in_calendar((moment - _EPOCH) // _MICROSECOND)
 
 
 def to_datetime(instant: int) -> datetime:
-    return _EPOCH + instant * _MICROSECOND
+    return _EPOCH + _in_calendar(instant) * _MICROSECOND
+
+
+def _in_calendar(instant: int) -> int:
+    """The first or last day of the calendar, in a time zone, may lie outside it in UTC."""
+    return min(max(instant, _FIRST_DAY * DAY), (_LAST_DAY + 1) * DAY - 1)
 
 
 #: What `datetime` can show.
@@ -86,8 +91,4 @@ def _leap_second(value: str) -> int | None:
 
 
 def show(instant: int) -> str:
-    return (
-        to_datetime(min(max(instant, _FIRST_DAY * DAY), (_LAST_DAY + 1) * DAY - 1))
-        .isoformat()
-        .replace("+00:00", "Z")
-    )
+    return to_datetime(instant).isoformat().replace("+00:00", "Z")
