@@ -3,6 +3,7 @@
 import base64
 import json
 import random
+import zipfile
 
 import pytest
 from chained_issuers import Proxy, Signer, go, rehash, whole_log
@@ -206,3 +207,17 @@ def test_the_published_vectors(tmp_path, names, alarms):
     (tmp_path / "keys").write_text(keys)
     found = records(*(folder / name for name in names.split()))
     assert Audit(load_trust(tmp_path / "keys"), found).alarms == alarms
+
+
+def test_a_package_may_hold_one_step_of_an_action(store):
+    proxy = whole_log()
+    store.put("a.jsonl", *map(go, proxy.lines))
+    store.policy = store.folder / "key"
+    store.policy.write_text(proxy.key.public)
+    store.run()
+    intent = "FROM receipts WHERE receipt_id = 'proxy-fetch' ORDER BY position LIMIT 1"
+    cli("export", store.out, "--query", intent, "--to", store.folder / "p.zip", expect=0)
+    cli("reperform", store.folder / "p.zip", expect=0)
+    with zipfile.ZipFile(store.folder / "p.zip") as package:
+        (name,) = (name for name in package.namelist() if name.startswith("records/"))
+        assert package.read(name) == go(proxy.lines[1])

@@ -63,6 +63,12 @@ class Cutter:
             whole = replace(whole, at=whole.at[1:] if whole.at[:1] == whole.columns else ())
         return whole, {f.slot: f.slot for f in self._facts}
 
+    def encloses_its_receipt(self, evidence: Fact) -> bool:
+        """Such evidence, like a log's line, speaks of that receipt and of no other with its id."""
+        is_evidence = self._policy.formats.is_evidence
+        same = (self._facts[slot] for slot in self._same_object(evidence.slot))
+        return any(fact.id == evidence.id and not is_evidence(fact.case.kind) for fact in same)
+
     def _candidates(self, fact: Fact) -> Iterator[tuple[bytes, list[int]]]:
         slot = fact.slot
         if slot < len(self._finds) and (found := self._finds[slot]).profile is not None:
@@ -84,7 +90,8 @@ class Cutter:
     def _same_object(self, slot: int) -> list[int]:
         """One object may be a receipt and evidence at once."""
         near = range(max(slot - 2, 0), min(slot + 3, len(self._finds), len(self._facts)))
-        return [s for s in near if s == slot or self._finds[s].value is self._finds[slot].value]
+        own = self._finds[slot].value if slot < len(self._finds) else None
+        return [s for s in near if s == slot or self._finds[s].value is own]
 
     @cached_property
     def _carried(self) -> dict[int, list[int]]:

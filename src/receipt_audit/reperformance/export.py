@@ -165,10 +165,13 @@ class _Shelf:
         for row in evidence:
             cutter = cutters[row["record_sha256"]]
             fact = cutter.fact(row["slot"], row["signed_sha256"])
+            packed = (row["record_sha256"], row["slot"]) in self.places
+            if not packed and cutter.encloses_its_receipt(fact):
+                continue
             # What travels with other content under the same id speaks only of that.
             if (carrier := fact.text("carrier")) is None or carrier in chosen:
                 self.evidence.append(fact)
-                if (row["record_sha256"], row["slot"]) not in self.places:
+                if not packed:
                     self._put(cutter, row)
         return [cutters[r["record_sha256"]].fact(r["slot"], r["signed_sha256"]) for r in receipts]
 
