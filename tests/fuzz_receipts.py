@@ -276,4 +276,5 @@ def tokens(chance, _):
     jws.header_of(text), jws.payload_of(text)
     with suppress(ValueError):
         parsed, original = jws.parse(text), jws.parse(token.decode())
-        assert parsed[3:] != original[3:] or text == token.decode(), text
+        same = (parsed.message, parsed.signature) == (original.message, original.signature)
+        assert not same or text == token.decode(), text
