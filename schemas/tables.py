@@ -207,6 +207,7 @@ ARCHIVES = layout(
     #: The lines, values or rows that were read from it.
     records=COUNT,
     #: `read`, `reused` from the run before, `damaged`, `unreadable`, `skipped` or `excluded`.
+    #: A member whose last record is cut off is `unfinished`.
     status=TEXT,
     #: Why it was not read in full.
     detail=TEXT,
