@@ -10,7 +10,7 @@ import pytest
 import receipt_audit
 from receipt_audit.verification import read_records
 
-from support import table
+from support import cli, table
 
 
 @pytest.mark.parametrize("name", fuzz.TARGETS)
@@ -19,7 +19,7 @@ def test_the_first_cases(name, tmp_path):
         fuzz.case(name, number, tmp_path)
 
 
-def test_a_run_judges_what_odd_issuers_sign_as_the_plain_loop_does(store):
+def test_a_run_judges_what_odd_issuers_sign_as_the_plain_loop_and_an_auditor_do(store):
     chance, trust = random.Random(0), fuzz_receipts.issuers_trust(store.folder)
     for name in fuzz_receipts.ISSUERS:
         lines = (line for _ in range(40) for line in fuzz_receipts.signed_lines(name, chance))
@@ -30,3 +30,7 @@ def test_a_run_judges_what_odd_issuers_sign_as_the_plain_loop_does(store):
     plain = Counter(tuple(getattr(report, name) for name in names) for report in reports)
     assert Counter(tuple(map(row.get, names)) for row in table(run.run_dir, "receipts")) == plain
     assert {row[0] for row in plain if row[2] == "valid"} == set(fuzz_receipts.ISSUERS)
+    for size in (150, 5000):
+        package = store.folder / f"{size}.zip"
+        cli("export", store.out, "--sample", size, "--seed", "x", "--to", package, expect=0)
+        cli("reperform", package, expect=0)

@@ -90,6 +90,11 @@ def reperform(data: bytes, trust: Trust | None = None) -> Reperformance:
     }
     unlisted -= {receipt.file for receipt in index.receipts}
     result.problems += [f"{file} holds a receipt that is not listed" for file in sorted(unlisted)]
+    for receipt, findings in zip(index.receipts, stated, strict=True):
+        # An excerpt takes an endorsed key on trust. The store may have shown no descent, as after a gap.
+        stranded = any(finding.code == Code.KEY_UNKNOWN.name for finding in findings)
+        if stranded and (fact := facts.get((receipt.file, receipt.slot))):
+            fact.links = tuple(link for link in fact.links if link.chain is not None)
     now = datetime.now(UTC)
     clock = Clock.at(instants.from_datetime(now))
 
@@ -223,8 +228,8 @@ def _essence(finding: Finding) -> str | None:
 
 
 def _across_store(finding: Finding) -> bool:
-    withheld = finding.code == Code.INTEGRITY_NOT_VALID.name  # It stands for a pass of any check.
-    checks = (m.check for m in (MEANINGS.values() if withheld else [meaning(finding.code)]))
+    """It goes by the finding's own check, since one code may serve several."""
+    checks = (meant.check for meant in MEANINGS.values())
     return finding.claim == "store" or any(
-        c.across_store and c.name == finding.check for c in checks
+        check.across_store and check.name == finding.check for check in checks
     )

@@ -20,7 +20,7 @@ RUN = Check("chain", "run", "a run has one open, whose nonces the others repeat"
 
 class PipelockCode(Codes):
     # fmt: off
-    SESSION_BROKEN = Meaning(SESSION, "fail", "The receipt contradicts its own place in its chain, or lies outside the open and close of its run.", ASK_ISSUER)
+    SESSION_BROKEN = Meaning(RUN, "fail", "The receipt contradicts its own place in its chain, or lies outside the open and close of its run.", ASK_ISSUER)
     SIGNER_CHANGED = Meaning(CHAIN, "fail", "The chain goes on under another key, and no key transition says so.", ASK_ISSUER)
     RECORDER_LINE_ALTERED = Meaning(DIGEST, "fail", "The recorder line is not what its own hash covers.", ALTERED)
     CHECKPOINT_UNSIGNED = Meaning(SIGNATURE, "pass", "Note: the recorder did not sign this checkpoint, so it vouches for nothing.")

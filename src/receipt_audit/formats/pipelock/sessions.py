@@ -9,7 +9,7 @@ from receipt_audit.core.format import ChainKind
 from receipt_audit.core.joins import Answer, Context, Join, Party
 from receipt_audit.core.strict_json import Json
 from receipt_audit.core.text import label
-from receipt_audit.formats.pipelock.codes import NAME, RUN, SESSION, PipelockCode
+from receipt_audit.formats.pipelock.codes import NAME, SESSION, PipelockCode
 from receipt_audit.formats.pipelock.go_json import count
 from receipt_audit.schemas.codes import CHAIN
 from receipt_audit.schemas.findings import Finding, Findings
@@ -142,7 +142,7 @@ def _one_open(parties: list[Party], _: Context) -> Iterator[Answer]:
             detail = "Its open_nonce is not that of its run's open."
         else:
             continue
-        yield Answer(party.ref, (PipelockCode.SESSION_BROKEN(detail, check=RUN),))
+        yield Answer(party.ref, (PipelockCode.SESSION_BROKEN(detail),))
 
 
 ACTION_CHAIN = ChainKind(NAME, first=0, follows=_follows)
