@@ -5,7 +5,7 @@ import os
 import pytest
 
 import receipt_audit
-from receipt_audit.storage import paging, pieces
+from receipt_audit.storage import paging, parts, pieces, runs
 from receipt_audit.transforms import gather, shuffle, verify
 
 import issuer as make
@@ -103,6 +103,15 @@ def test_small_parts_are_merged_so_that_nights_do_not_pile_up(store):
     assert len(set(first.values())) == 10
     for name in ("history", "receipts"):
         assert len(os.listdir(f"{store.last.run_dir}/{name}")) <= 5
+
+
+def test_parts_of_few_large_facts_are_not_merged_into_a_huge_one(store, monkeypatch):
+    monkeypatch.setattr(parts, "SMALL_ROWS", 8)
+    for night in "abcde":
+        steps = make.leaves(night, list(map(str, range(50))))
+        store.put(f"{night}.jsonl", KEY.acr(night, steps), steps)
+        store.run()
+    assert len(runs.head(str(store.out)).manifest.facts) == 5
 
 
 def test_a_run_leaves_no_batches_behind(many, monkeypatch, tmp_path):

@@ -22,6 +22,7 @@ from receipt_audit.storage.catalogue import EVERY_FORMAT, NO_FORMAT
 
 _BATCH_ROWS, _BATCH_BYTES = 1000, 8 * MIB
 _PART_ROWS, _PART_BYTES = 100_000, 64 * MIB
+_USUAL_ROW_BYTES = 1024
 #: A text in a case is held this many times over by the later stages, as JSON and as objects.
 _TEXT_COPIES = 6
 
@@ -156,6 +157,11 @@ def _store(folder: str, table: pa.Table) -> tuple[str, pa.Table]:
 
 def _type(name: str, stored: pa.DataType) -> pa.DataType:
     return _FIXED.get(name) or (LABEL if name in _LABELS else stored)
+
+
+def weight(part: FactsPart) -> int:
+    """Count a part in usual rows. A few that are very large do not make it small enough to merge."""
+    return max(part.rows, part.memory // _USUAL_ROW_BYTES)
 
 
 def merge(

@@ -27,7 +27,7 @@ class Reusable:
         self._stamps = Stamps(job.policy, job.receipt_at)
         #: The parts of facts that readings may name.
         self.parts = dict(job.previous.manifest.facts) if job.previous else {}
-        small = {name for name, part in self.parts.items() if part.rows < parts.SMALL_ROWS}
+        small = {name for name, part in self.parts.items() if facts.weight(part) < parts.SMALL_ROWS}
         to_scan, outdated, sources = set(), set(), defaultdict(set)
         for archive in earlier():
             if (reading := archive.reading) is None:
@@ -120,7 +120,7 @@ class Reusable:
         return list(set(table["source"].filter(wanting[case_of]).to_pylist()))
 
     def _merge(self, sources: dict[str, set[str]]) -> None:
-        for group in parts.to_merge({name: self.parts[name].rows for name in sources}):
+        for group in parts.to_merge({name: facts.weight(self.parts[name]) for name in sources}):
             used = set().union(*(sources[name] for name in group))
             digest, part = facts.merge(self._job.out, {n: self.parts[n] for n in group}, used)
             self.parts[digest] = part
