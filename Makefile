@@ -8,6 +8,7 @@ install: .venv/installed
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/python -m compileall -q src pipelines schemas transforms
 	touch $@
 
 # The demo stores hold tampered receipts and broken chains, so their audits end with exit 3 unless told otherwise.
