@@ -22,20 +22,14 @@ def to_parquet(table: pa.Table, *, public: bool = True) -> pa.Buffer:
 
     What only we read has its texts apart from their lengths, which zstd packs twice as fast.
     """
-    texts = [] if public else [field.name for field in table.schema if field.type == TEXT]
-    paths = {
-        field.name: f"{field.name}.list.element" if pa.types.is_list(field.type) else field.name
-        for field in table.schema
-        if pa.types.is_dictionary(
-            getattr(field.type, "value_type", None) if pa.types.is_list(field.type) else field.type
-        )
-    }
+    leaves = dict(map(_leaf, table.schema))
+    texts = [] if public else [path for path, kind in leaves.items() if kind == TEXT]
     sink = pa.BufferOutputStream()
     pq.write_table(
         table,
         sink,
         row_group_size=1 << 22,
-        use_dictionary=list(paths.values()),
+        use_dictionary=[path for path, kind in leaves.items() if pa.types.is_dictionary(kind)],
         dictionary_pagesize_limit=_DICTIONARY_BYTES,
         compression="zstd",
         column_encoding=dict.fromkeys(texts, "DELTA_LENGTH_BYTE_ARRAY"),
@@ -46,6 +40,13 @@ def to_parquet(table: pa.Table, *, public: bool = True) -> pa.Buffer:
         store_schema=False,
     )
     return sink.getvalue()
+
+
+def _leaf(field: pa.Field) -> tuple[str, pa.DataType]:
+    """Return the path and type of the Parquet column that holds a field's values."""
+    if pa.types.is_list(field.type):
+        return f"{field.name}.list.element", field.type.value_type
+    return field.name, field.type
 
 
 def read_parquet(source: Any, schema: pa.Schema) -> pa.Table:
