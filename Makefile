@@ -20,7 +20,7 @@ demo: install
 	$(BIN)/receipt-audit query demo/chains 'SELECT chain_id, length, ending, result, detail FROM chains ORDER BY chain_id'
 
 test: install
-	$(BIN)/python -m pytest --quiet --numprocesses auto -m "not slow"
+	$(BIN)/python -m pytest --quiet --numprocesses auto --dist worksteal -m "not slow"
 
 test-slow: install
 	$(BIN)/python -m pytest --quiet --numprocesses auto -m slow

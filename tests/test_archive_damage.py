@@ -103,6 +103,7 @@ def test_a_huge_record_meets_the_limit_and_the_reading_goes_on(store, form):
     assert [report.reason for report in found] == ["RECORD_TOO_LARGE", "SIGNATURE_VALID"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("filling", [b"x", b"\n", b" ", b"{}\n"])
 def test_a_bomb_meets_a_limit_under_a_memory_cap(store, filling):
     (store.archive / "bomb.jsonl.zst").write_bytes(zstd(LINES) + zstd(filling * (16 << 20)) * 100)

@@ -48,6 +48,7 @@ def write_named_file(block):
             file.write(block)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "page",
     [page for page in PAGES if "```console" in page.read_text()],

@@ -28,7 +28,7 @@ SECRET = "s3cr3tApiKey0123"
 def node(monkeypatch):
     with evm.anvil(service("RECEIPT_AUDIT_ANVIL")) as node:
         node.contract = node.deploy(evm.LOGGER)
-        monkeypatch.setattr(make, "CONTRACT", node.contract)
+        monkeypatch.setattr(make.stratalize, "CONTRACT", node.contract)
         yield node
 
 
@@ -39,7 +39,7 @@ def claiming(receipt, transaction):
 
 
 def anchored(node, name, to=None, before="", signs=None, **options):
-    with patch.object(make, "CONTRACT", signs or node.contract):
+    with patch.object(make.stratalize, "CONTRACT", signs or node.contract):
         receipt = KEY.gsr(name)
     return claiming(
         receipt, node.send(to or node.contract, before + receipt["anchor"]["digest"], **options)
