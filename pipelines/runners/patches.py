@@ -55,7 +55,7 @@ class _Unsampled(statesampler.StateSampler):  # type: ignore[misc]
 
 
 class Step(core.DoFn):  # type: ignore[misc]
-    """As `FlatMap`'s function, with no type hints. Beam's looks into one are most of a small run."""
+    """As `FlatMap`'s function, with no type hints. Beam's looks into those are a third of a small run."""
 
     def __init__(self, function: Callable[..., Iterable[Any]], *arguments: Any) -> None:
         super().__init__()

@@ -116,16 +116,10 @@ def whole_audit(
         judgements.append(judge(fact.case, found, times, policy, clock))
     judged = list(zip(facts, judgements, strict=True))
     answers = _match(judged, policy, witnesses)
-    outcomes = _unjudged(facts) if excerpt else _chains(judged, policy, clock, held)
-    rows, said = list[ChainRow](), list[Answer]()
-    for outcome in outcomes:
-        if isinstance(outcome, ChainRow):
-            rows.append(outcome)
-        else:
-            said.append(outcome)
-    if len(said) > 1:
-        said.sort(key=lambda answer: msgspec.json.encode(answer.findings))
-    for answer in said:
+    outcomes = list(_unjudged(facts) if excerpt else _chains(judged, policy, clock, held))
+    rows = [outcome for outcome in outcomes if isinstance(outcome, ChainRow)]
+    said = [outcome for outcome in outcomes if isinstance(outcome, Answer)]
+    for answer in sorted(said, key=lambda answer: msgspec.json.encode(answer.findings)):
         answers[answer.ref].append(answer)
     verdicts, dates = [], []
     for ref, (fact, judgement) in enumerate(judged):

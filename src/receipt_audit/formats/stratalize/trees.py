@@ -40,7 +40,7 @@ class Trees:
     """The leaves that one piece of evidence offers for an ACR's trees, and the roots built from them.
 
     A root takes a hash for each leaf. So those that `examine` has built are kept with the facts, and
-    a night builds only the ones that a new pin asks for.
+    a night builds only the others, such as those that a new pin asks for.
     """
 
     def __init__(self, body: Mapping[str, list[str] | None], built: str | None = None) -> None:
